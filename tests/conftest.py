@@ -1,0 +1,13 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """The folder of outside test data. Tests that use it are marked `corpus`."""
+    folder = os.environ.get("TRIO_AGENT_CORPUS")
+    if not folder or not Path(folder).is_dir():
+        pytest.fail("set TRIO_AGENT_CORPUS to the folder that holds wire/ and json-schema-suite/")
+    return Path(folder)

@@ -1,0 +1,86 @@
+"""LLM agents on Trio: validated, time-limited, cancellation-safe tools."""
+
+from ._core.attachments import (
+    File as File,
+    Image as Image,
+)
+from ._core.errors import (
+    AgentError as AgentError,
+    ContextWindowError as ContextWindowError,
+    GuardrailError as GuardrailError,
+    MaxStepsError as MaxStepsError,
+    ModelError as ModelError,
+    RunConflictError as RunConflictError,
+    SchemaValidationError as SchemaValidationError,
+    StoreError as StoreError,
+    ToolCancelled as ToolCancelled,
+    ToolError as ToolError,
+    ToolFailedError as ToolFailedError,
+    ToolTimeoutError as ToolTimeoutError,
+)
+from ._core.events import (
+    CheckpointSavedEvent as CheckpointSavedEvent,
+    DeltaEvent as DeltaEvent,
+    Event as Event,
+    ItemEvent as ItemEvent,
+    ModelCompletedEvent as ModelCompletedEvent,
+    ModelFailedEvent as ModelFailedEvent,
+    ModelRequestedEvent as ModelRequestedEvent,
+    ReasoningDeltaEvent as ReasoningDeltaEvent,
+    RunCancelledEvent as RunCancelledEvent,
+    RunCompletedEvent as RunCompletedEvent,
+    RunEndedEvent as RunEndedEvent,
+    RunFailedEvent as RunFailedEvent,
+    RunResumedEvent as RunResumedEvent,
+    RunStartedEvent as RunStartedEvent,
+    RunStoppedEvent as RunStoppedEvent,
+    RunWaitingForHumanEvent as RunWaitingForHumanEvent,
+    StepCancelledEvent as StepCancelledEvent,
+    StepCompletedEvent as StepCompletedEvent,
+    StepEvent as StepEvent,
+    StepFailedEvent as StepFailedEvent,
+    StepStartedEvent as StepStartedEvent,
+    TextDeltaEvent as TextDeltaEvent,
+    ToolCancelledEvent as ToolCancelledEvent,
+    ToolCompletedEvent as ToolCompletedEvent,
+    ToolEvent as ToolEvent,
+    ToolFailedEvent as ToolFailedEvent,
+    ToolPreliminaryResultEvent as ToolPreliminaryResultEvent,
+    ToolStartedEvent as ToolStartedEvent,
+)
+from ._core.items import (
+    ErrorItem as ErrorItem,
+    Item as Item,
+    MessageItem as MessageItem,
+    OutputItem as OutputItem,
+    ReasoningItem as ReasoningItem,
+    ToolCallItem as ToolCallItem,
+    ToolResultItem as ToolResultItem,
+)
+from ._core.messages import (
+    Message as Message,
+    Native as Native,
+    ToolCall as ToolCall,
+)
+from ._core.model import (
+    ModelClient as ModelClient,
+    ModelRequest as ModelRequest,
+    ModelResponse as ModelResponse,
+    Sink as Sink,
+    ToolSpec as ToolSpec,
+    Usage as Usage,
+)
+from ._core.run import (
+    Run as Run,
+    RunStatus as RunStatus,
+)
+from ._core.steps import (
+    Pause as Pause,
+    PendingToolCall as PendingToolCall,
+    Step as Step,
+    ToolResult as ToolResult,
+)
+from ._core.store import (
+    RunSummary as RunSummary,
+    Store as Store,
+)

@@ -1,0 +1,1 @@
+"""Values, errors, the run's state machine, and the client and store protocols."""

@@ -1,0 +1,74 @@
+"""Strict JSON: no NaN, no infinities, exact integers, and only valid Unicode."""
+
+import re
+from typing import Any
+
+import msgspec
+
+encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+
+# An escaped backslash or a whole pair is matched first, so that group 1 is only ever half a pair.
+_SURROGATE_ESCAPE = re.compile(
+    r"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE
+)
+
+
+def valid_text(text: str) -> str:
+    """Replace each half of a surrogate pair that stands alone with U+FFFD."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def valid_json_text(text: str) -> str:
+    """Like `valid_text`, but also for halves that are written as JSON escapes."""
+    text = valid_text(text)
+    if "\\ud" in text or "\\uD" in text:
+        return _SURROGATE_ESCAPE.sub(lambda match: "\\ufffd" if match[1] else match[0], text)
+    return text
+
+
+def dumps(value: object) -> str:
+    """Compact JSON text for a value that is already known to be JSON."""
+    return encode(value).decode()
+
+
+def loads(text: str | bytes) -> Any:
+    """Parse JSON, reading half a surrogate pair as U+FFFD. Raises `ValueError`."""
+    try:
+        try:
+            return _decode(text)
+        except (msgspec.DecodeError, UnicodeError):
+            source = text if isinstance(text, str) else text.decode(errors="replace")
+            return _decode(valid_json_text(source))
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from None
+    except RecursionError:
+        raise ValueError("JSON is nested too deeply") from None
+
+
+def deeper_than(limit: int, value: object, text: str) -> bool:
+    """Whether `value`, whose JSON is `text`, nests more than `limit` arrays and objects."""
+    if len(text) <= 2 * limit or text.count("[") + text.count("{") <= limit:
+        return False
+    level: list[Any] = [value] if type(value) in (dict, list) else []
+    for _ in range(limit):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return False
+    return True
+
+
+def shorten(text: str, limit: int) -> str:
+    """Keep the head and tail of `text`, `limit` characters in all, and say what was cut."""
+    if len(text) <= limit:
+        return text
+    tail = limit // 2
+    cut = f"\n[... {len(text) - limit:,} characters cut ...]\n"
+    return text[: limit - tail] + cut + text[len(text) - tail :]

@@ -1,0 +1,1 @@
+"""The agent, its loop, the turn, the model request and the stream."""

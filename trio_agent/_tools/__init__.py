@@ -1,0 +1,1 @@
+"""Defining a tool, and running one call of it."""

@@ -1,0 +1,1 @@
+"""Optional extras, each built on the public names alone."""
