@@ -57,7 +57,10 @@ class StoredJournal:
 
 @attrs.frozen
 class RunSummary:
-    """A row of `store.list`. The times are in seconds since the epoch, by the store's clock."""
+    """A row of `store.list`. The times are in seconds since the epoch, by the store's clock.
+
+    `number` is higher for a newer run; it is where the next page starts.
+    """
 
     id: str
     agent_id: str
@@ -67,10 +70,15 @@ class RunSummary:
     created_at: float
     updated_at: float
     orphaned: bool
+    number: int
 
 
 class Store(Protocol):
-    """Where runs are kept. Subclass this to get `load`; every method may raise `StoreError`."""
+    """Where runs are kept. Subclass this to get `load`.
+
+    Every method may raise `StoreError`, and is a checkpoint. A cancelled one returns at once; if
+    it was a write, that is applied either whole or not at all.
+    """
 
     lease: float
     """Seconds for which a commit keeps a run held."""
@@ -97,12 +105,14 @@ class Store(Protocol):
         agent_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         orphaned: bool | None = None,
-        limit: int = 100,
+        limit: int | None = None,
         after: RunSummary | None = None,
     ) -> builtins.list[RunSummary]:
-        """The runs that match every filter, newest first. `after` is the last page's last row.
+        """The runs that match every filter, newest first: all of them, or a page of `limit`.
 
-        A run is orphaned if it is `running` and its lease has lapsed.
+        `after` is the last page's last row. A run matches `metadata` if it has each of its keys,
+        with an equal JSON value. A run is orphaned if it is `running` and its lease has lapsed.
+        Raises `ValueError` for an unknown status or a negative limit.
         """
         ...
 

@@ -1,0 +1,153 @@
+"""The store that lives in one process, and the plainest statement of the protocol's rules."""
+
+import builtins
+import itertools
+import json
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import trio
+
+from .._core.run import RunStatus
+from .._core.sources import current_sources
+from .._core.store import Commit, RunSummary, Store, StoredJournal
+from ._rules import check_count, check_seconds, check_status, check_text, conflict, labels
+
+
+@attrs.define(eq=False)
+class _Kept:
+    id: str
+    number: int
+    agent_id: str
+    conversation: str | None
+    metadata: str
+    labels: set[str]
+    created_at: float
+    updated_at: float = 0
+    expires_at: float = 0
+    owner: str = ""
+    status: RunStatus = RunStatus.RUNNING
+    entries: list[bytes] = attrs.Factory(list)
+
+    def held(self, now: float) -> bool:
+        return self.status == "running" and self.expires_at > now
+
+    def orphaned(self, now: float) -> bool:
+        return self.status == "running" and self.expires_at <= now
+
+    def journal(self, start: int = 0) -> StoredJournal:
+        return StoredJournal(self.id, self.entries[start:], self.held(current_sources().now()))
+
+    def summary(self, now: float) -> RunSummary:
+        return RunSummary(
+            self.id, self.agent_id, self.status, json.loads(self.metadata), self.conversation,
+            self.created_at, self.updated_at, self.orphaned(now), self.number,
+        )  # fmt: skip
+
+
+class MemoryStore(Store):
+    """A `Store` that keeps runs until they are deleted or the process ends.
+
+    It has the same claims and leases as a database. A cancelled operation changes nothing.
+    Raises `ValueError` unless `lease` and `timeout`, in seconds, are positive.
+    """
+
+    def __init__(self, lease: float = 30, timeout: float = 10) -> None:
+        self.lease = check_seconds("lease", lease)
+        self.timeout = check_seconds("timeout", timeout)
+        self._runs: dict[str, _Kept] = {}
+        self._conversations: dict[str, list[_Kept]] = {}
+        self._numbers = itertools.count(1)
+        self._lock = threading.Lock()  # event loops in several threads may share a store
+
+    async def commit(self, commit: Commit) -> None:
+        await trio.lowlevel.checkpoint()
+        with self._lock:
+            now = current_sources().now()
+            if not self._allows(commit, now):
+                raise conflict(commit)
+            run = self._runs[commit.run_id] if commit.position else self._create(commit, now)
+            run.entries += commit.entries
+            run.owner, run.status = commit.owner, RunStatus(commit.status)
+            run.updated_at, run.expires_at = now, now + self.lease
+
+    def _allows(self, commit: Commit, now: float) -> bool:
+        run = self._runs.get(commit.run_id)
+        if commit.position == 0:
+            if run is not None or commit.conversation is None:
+                return run is None
+            if (latest := self._latest(commit.conversation)) is None:
+                return commit.after is None
+            return commit.after == (latest.id, len(latest.entries)) and not latest.held(now)
+        if run is None or len(run.entries) != commit.position:
+            return False
+        if not commit.claim:
+            return run.held(now) and run.owner == commit.owner
+        if run.conversation is not None and self._latest(run.conversation) is not run:
+            return False
+        return not run.held(now) or run.owner == commit.replaces
+
+    def _latest(self, conversation: str) -> _Kept | None:
+        runs = self._conversations.get(conversation)
+        return runs[-1] if runs else None
+
+    def _create(self, commit: Commit, now: float) -> _Kept:
+        run = self._runs[commit.run_id] = _Kept(
+            commit.run_id, next(self._numbers), commit.agent_id, commit.conversation,
+            json.dumps(dict(commit.metadata or {})), labels(commit.metadata), now,
+        )  # fmt: skip
+        if run.conversation is not None:
+            self._conversations.setdefault(run.conversation, []).append(run)
+        return run
+
+    async def read(self, run_id: str, start: int = 0) -> StoredJournal | None:
+        await trio.lowlevel.checkpoint()
+        check_count("start", start)
+        with self._lock:
+            run = self._runs.get(check_text("run_id", run_id))
+            return None if run is None else run.journal(start)
+
+    async def read_conversation(self, conversation: str) -> builtins.list[StoredJournal]:
+        await trio.lowlevel.checkpoint()
+        check_text("conversation", conversation)
+        with self._lock:
+            return [run.journal() for run in self._conversations.get(conversation, ())]
+
+    async def list(
+        self,
+        *,
+        status: str | None = None,
+        agent_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        orphaned: bool | None = None,
+        limit: int | None = None,
+        after: RunSummary | None = None,
+    ) -> builtins.list[RunSummary]:
+        await trio.lowlevel.checkpoint()
+        status = None if status is None else check_status(status)
+        agent_id = None if agent_id is None else check_text("agent_id", agent_id)
+        limit = None if limit is None else check_count("limit", limit)
+        wanted, now = labels(metadata), current_sources().now()
+        with self._lock:
+            matches = (
+                run.summary(now)
+                for run in reversed(self._runs.values())
+                if (after is None or run.number < after.number)
+                and status in (None, run.status)
+                and agent_id in (None, run.agent_id)
+                and orphaned in (None, run.orphaned(now))
+                and wanted <= run.labels
+            )
+            return [*itertools.islice(matches, limit)]
+
+    async def delete(self, run_id: str) -> bool:
+        await trio.lowlevel.checkpoint()
+        with self._lock:
+            run = self._runs.pop(check_text("run_id", run_id), None)
+            if run is not None and run.conversation is not None:
+                self._conversations[run.conversation].remove(run)
+                if not self._conversations[run.conversation]:
+                    del self._conversations[run.conversation]
+            return run is not None

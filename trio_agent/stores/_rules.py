@@ -1,0 +1,76 @@
+"""What all the stores agree on: valid arguments, equal metadata, and the words for a conflict."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from .._core.errors import RunConflictError
+from .._core.run import RunStatus
+from .._core.store import Commit
+
+
+def check_seconds(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a positive, finite number of seconds, not {value}")
+    return value
+
+
+def check_text(name: str, value: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a str, not {type(value).__name__}")
+    return value
+
+
+def check_count(name: str, value: int, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return value
+
+
+def check_status(status: str) -> RunStatus:
+    if status not in list(RunStatus):
+        raise ValueError(f"status must be one of {', '.join(RunStatus)}, not {status!r}")
+    return RunStatus(status)
+
+
+def labels(metadata: Mapping[str, Any] | None) -> set[str]:
+    """A short digest for each key and its value, the same wherever those are equal as JSON."""
+    if metadata is None:
+        return set()
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must be a mapping, not {type(metadata).__name__}")
+    plain = json.loads(json.dumps(dict(metadata), allow_nan=False), parse_float=_number)
+    return {digest(json.dumps(pair, sort_keys=True)) for pair in plain.items()}
+
+
+def _number(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number
+
+
+def digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+def conflict(commit: Commit) -> RunConflictError:
+    """The error for a commit that was refused."""
+    if commit.position == 0:
+        why = "exists already"
+        if commit.conversation is not None:
+            why += (
+                f", or another run is at work in conversation {commit.conversation!r} or has just "
+                "added to it: try again when that one has ended"
+            )
+    elif commit.claim:
+        why = (
+            "cannot be continued: someone else is running it or has changed it, its conversation "
+            "has gone on without it, or it was deleted. Load it again to see where it stands"
+        )
+    else:
+        why = "is no longer ours to write: its lease lapsed, or it was taken over or deleted"
+    return RunConflictError(f"run {commit.run_id!r} {why}")

@@ -1,0 +1,221 @@
+"""The store on any SQL database: one thread commits in groups, and a few more read."""
+
+import builtins
+import functools
+import itertools
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import trio
+
+from .._core.errors import StoreError
+from .._core.run import RunStatus
+from .._core.sources import current_sources
+from .._core.store import Commit, RunSummary, Store, StoredJournal
+from ._rules import check_count, check_status, check_text, conflict, labels
+from ._tables import SEPARATOR, Dialect, Row, batch_parameters, held, key
+from ._threads import Job, Workers, finish
+
+READERS = 3
+_BATCH_COMMITS = 1000
+_BATCH_BYTES = 8 << 20
+_PAGE = 1000  # rows that one query of `list` fetches, so that none takes long
+_RETRY_PAUSE = 0.005
+_CLOSE_PATIENCE = 2.0
+
+
+class Unavailable(Exception):
+    """The database is locked or out of reach, which may pass. The message is for the user."""
+
+
+class Database(Protocol):
+    """A driver. Its methods block, in any thread, and raise `Unavailable` or `StoreError`."""
+
+    dialect: Dialect
+
+    def prepare(self) -> None:
+        """Connect, and create the tables or check their format."""
+
+    def query(self, statement: str, parameters: Mapping[str, Any]) -> list[Any]:
+        """Run one statement, with `:name` parameters, as a transaction."""
+
+    def apply(self, parameters: Mapping[str, Any]) -> list[Any]:
+        """Run `batch_statements` as one durable transaction."""
+
+    def close(self) -> None: ...
+
+
+class SqlStore(Store):
+    """What `open_store` gives."""
+
+    def __init__(self, database: Database, lease: float, timeout: float) -> None:
+        self.lease = lease
+        self.timeout = timeout
+        self._database = database
+        self._writer = Workers("trio-agent store writer", 1, self._write, _count_batch)
+        self._readers = Workers("trio-agent store reader", READERS, _call)
+
+    async def prepare(self) -> None:
+        await self._readers.run(self._database.prepare, self.timeout)
+
+    async def aclose(self) -> None:
+        def close() -> None:
+            self._writer.join()
+            self._readers.join()
+            self._database.close()
+
+        self._writer.close()
+        self._readers.close()
+        # Shielded so that a cancelled program still lets go of its files and connections. If the
+        # database hangs, the thread is left to do that later.
+        with current_sources().real_work(), trio.move_on_after(_CLOSE_PATIENCE, shield=True):
+            await trio.to_thread.run_sync(
+                close, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
+            )
+
+    async def commit(self, commit: Commit) -> None:
+        if not await self._writer.run(Row.of(commit), self.timeout):
+            raise conflict(commit)
+
+    def _write(self, jobs: builtins.list[Job]) -> None:
+        # The stamp stays the same from one attempt to the next.
+        stamp = batch_parameters((), self.lease)["stamp"]
+
+        def attempt(jobs: list[Job]) -> None:
+            parameters = batch_parameters([job.request for job in jobs], self.lease)
+            refused = {row[0] for row in self._database.apply(parameters | {"stamp": stamp})}
+            for job in jobs:
+                job.result = job.request.id not in refused
+
+        _persist(attempt, jobs)
+
+    async def _query(self, statement: str, **parameters: Any) -> builtins.list[Any]:
+        query = functools.partial(self._database.query, statement, parameters)
+        rows: list[Any] = await self._readers.run(query, self.timeout)
+        return rows
+
+    async def read(self, run_id: str, start: int = 0) -> StoredJournal | None:
+        check_count("start", start)
+        found = await self._journals("id", check_text("run_id", run_id), start)
+        return found[0] if found else None
+
+    async def read_conversation(self, conversation: str) -> builtins.list[StoredJournal]:
+        return await self._journals("conversation", check_text("conversation", conversation), 0)
+
+    async def _journals(self, column: str, value: str, start: int) -> builtins.list[StoredJournal]:
+        rows = await self._query(
+            f"""SELECT r.number, {held(self._database.dialect, "r")}, r.length, j.entries,
+                CASE WHEN j.length IS NULL OR j.length = r.length THEN r.about END
+            FROM trio_agent_runs AS r
+            LEFT JOIN trio_agent_journal AS j ON j.run = r.number AND j.length > :start
+            WHERE r.{column} = :value ORDER BY r.turn, j.length""",
+            value=key(value),
+            start=start,
+        )
+        return [_journal([*run], start) for _, run in itertools.groupby(rows, lambda row: row[0])]
+
+    async def list(
+        self,
+        *,
+        status: str | None = None,
+        agent_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        orphaned: bool | None = None,
+        limit: int | None = None,
+        after: RunSummary | None = None,
+    ) -> builtins.list[RunSummary]:
+        orphan = f"(r.status = 'running' AND r.expires_at <= {self._database.dialect.now})"
+        tables, order, tests, values = "trio_agent_runs AS r", "r.number", [], {}
+        if status is not None:
+            tests.append("r.status = :status")
+            values["status"] = check_status(status).value
+        if agent_id is not None:
+            tests.append("r.agent = :agent")
+            values["agent"] = key(check_text("agent_id", agent_id))
+        if orphaned is not None:
+            tests.append(orphan if orphaned else f"NOT {orphan}")
+        for index, label in enumerate(labels(metadata)):
+            values[f"label{index}"] = label
+            if index == 0:
+                tables += " JOIN trio_agent_labels AS l ON l.run = r.number AND l.label = :label0"
+                order = "l.run"
+            else:
+                tests.append(
+                    "EXISTS (SELECT 1 FROM trio_agent_labels "
+                    f"WHERE run = {order} AND label = :label{index})"
+                )
+        statement = f"""
+            SELECT r.about, r.status, r.created_at, r.updated_at, {orphan}, r.number FROM {tables}
+            WHERE {" AND ".join([*tests, f"{order} < :before"])}
+            ORDER BY {order} DESC LIMIT :page"""
+        limit = None if limit is None else check_count("limit", limit)
+        before = 2**63 - 1 if after is None else after.number
+        found: list[RunSummary] = []
+        while True:
+            page = _PAGE if limit is None else min(_PAGE, limit - len(found))
+            rows = await self._query(statement, before=before, page=page, **values)
+            found += itertools.starmap(_summary, rows)
+            if len(rows) < page or len(found) == limit:
+                return found
+            before = found[-1].number
+
+    async def delete(self, run_id: str) -> bool:
+        statement = "DELETE FROM trio_agent_runs WHERE id = :id RETURNING number"
+        return bool(await self._query(statement, id=key(check_text("run_id", run_id))))
+
+
+def _count_batch(waiting: Sequence[Job]) -> int:
+    """How many commits go in the next batch, which is bounded and has each run once."""
+    runs: set[str] = set()
+    size = 0
+    for job in itertools.islice(waiting, _BATCH_COMMITS):
+        size += len(job.request.entries)
+        if runs and (job.request.id in runs or size > _BATCH_BYTES):
+            break
+        runs.add(job.request.id)
+    return len(runs)
+
+
+def _call(jobs: list[Job]) -> None:
+    def attempt(jobs: list[Job]) -> None:
+        jobs[0].result = jobs[0].request()
+
+    _persist(attempt, jobs)
+
+
+def _persist(attempt: Callable[[list[Job]], None], jobs: list[Job]) -> None:
+    """Try while the database is unavailable, for those jobs that someone still waits for."""
+    while jobs := [job for job in jobs if not job.abandoned and job.error is None]:
+        try:
+            return attempt(jobs)
+        except (Unavailable, StoreError) as error:
+            lasting, now = isinstance(error, StoreError), time.monotonic()
+            failed = [job for job in jobs if lasting or job.give_up_at <= now]
+            for job in failed:
+                job.error = StoreError(str(error))
+            finish(failed)
+            time.sleep(_RETRY_PAUSE)
+
+
+def _journal(rows: list[Any], start: int) -> StoredJournal:
+    _, is_held, length, _, about = rows[-1]
+    entries = [entry for row in rows if row[3] for entry in row[3].split(SEPARATOR)]
+    wanted = max(length - start, 0)
+    if about is None or len(entries) < wanted:
+        raise StoreError(
+            f"run number {rows[0][0]} is damaged: some of its rows in trio_agent_journal are "
+            "missing. Restore them from a backup, or delete the run"
+        )
+    return StoredJournal(json.loads(about)[0], entries[len(entries) - wanted :], bool(is_held))
+
+
+def _summary(
+    about: str, status: str, created_at: float, updated_at: float, orphaned: int, number: int
+) -> RunSummary:
+    run_id, agent_id, conversation, metadata = json.loads(about)
+    return RunSummary(
+        run_id, agent_id, RunStatus(status), metadata, conversation,
+        created_at, updated_at, bool(orphaned), number,
+    )  # fmt: skip

@@ -1,0 +1,109 @@
+"""The SQLite driver."""
+
+import contextlib
+import os
+import sqlite3
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .._core.errors import StoreError
+from ._sql import Unavailable
+from ._tables import Dialect, batch_statements, check_format, schema
+
+# SQLite's own waits for a lock grow longer and longer, which starves the process that came first.
+# So it waits only this long, and the store tries again until its timeout.
+_BUSY_TIMEOUT = 0.03
+_OLDEST = (3, 35)
+
+_ADVICE = {
+    sqlite3.SQLITE_FULL: "free some disk space, then try again",
+    sqlite3.SQLITE_IOERR: "check the disk, and that it has free space, then try again",
+    sqlite3.SQLITE_CANTOPEN: "check that its folder exists and that this user may write there",
+    sqlite3.SQLITE_READONLY: "let this user write the file and its folder",
+    sqlite3.SQLITE_NOTADB: "give the path of a SQLite database, or of a file to create",
+    sqlite3.SQLITE_CORRUPT: "restore it from a backup",
+}
+
+
+class Sqlite:
+    dialect = Dialect(
+        serial="INTEGER PRIMARY KEY",
+        blob="BLOB",
+        now="((julianday('now') - 2440587.5) * 86400)",
+        elements="json_each({})",
+        element="json_extract(value, '$[{}]')",
+    )
+
+    def __init__(self, path: str) -> None:
+        if sqlite3.sqlite_version_info < _OLDEST:
+            raise StoreError(
+                f"this Python has SQLite {sqlite3.sqlite_version}: use one with 3.35 or later"
+            )
+        self._path = os.path.abspath(path)
+        self._name = f"the SQLite database {self._path!r}"
+        self._batch = batch_statements(self.dialect)
+        self._connections: dict[int, sqlite3.Connection] = {}
+
+    def prepare(self) -> None:
+        with self._connection() as connection:
+            ready = self._has_tables(connection)
+            connection.execute("PRAGMA journal_mode = WAL").fetchall()
+            if not ready:
+                with connection:
+                    connection.execute("BEGIN IMMEDIATE")
+                    if not self._has_tables(connection):
+                        for statement in schema(self.dialect):
+                            connection.execute(statement)
+
+    def _has_tables(self, connection: sqlite3.Connection) -> bool:
+        if not connection.execute("PRAGMA table_info(trio_agent_format)").fetchall():
+            return False
+        for (version,) in connection.execute("SELECT version FROM trio_agent_format").fetchall():
+            check_format(version, self._name)
+        return True
+
+    def query(self, statement: str, parameters: Mapping[str, Any]) -> list[Any]:
+        with self._connection() as connection:
+            return connection.execute(statement, parameters).fetchall()
+
+    def apply(self, parameters: Mapping[str, Any]) -> list[Any]:
+        with self._connection() as connection, connection:
+            connection.execute("BEGIN IMMEDIATE")
+            for statement in self._batch:
+                cursor = connection.execute(statement, parameters)
+            return cursor.fetchall()
+
+    def close(self) -> None:
+        for connection in self._connections.values():
+            connection.close()
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        """This thread's connection."""
+        try:
+            yield self._connections.get(threading.get_ident()) or self._connect()
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL):
+                raise Unavailable(
+                    f"{self._name} stayed locked: end the transaction that another program has "
+                    "open on it, then try again"
+                ) from None
+            advice = _ADVICE.get(code, "check that nothing else has changed its tables")
+            raise StoreError(f"{self._name} failed ({error}): {advice}") from None
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            self._path, timeout=_BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
+        )
+        try:
+            # Without `fullfsync`, macOS does not flush the drive's own cache.
+            connection.executescript(
+                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON"
+            )
+        except sqlite3.Error:
+            connection.close()
+            raise
+        self._connections[threading.get_ident()] = connection
+        return connection
