@@ -1,0 +1,132 @@
+"""Reading a JSON Schema without compiling it: which draft is it, and is it a simple one?"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+DRAFT_2020 = "https://json-schema.org/draft/2020-12/schema"
+
+_HOLD_SCHEMAS = frozenset({
+    "additionalItems", "additionalProperties", "allOf", "anyOf", "contains", "else", "if", "items",
+    "not", "oneOf", "prefixItems", "propertyNames", "then", "unevaluatedItems",
+    "unevaluatedProperties",
+})  # fmt: skip
+_NAME_SCHEMAS = frozenset({
+    "$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties",
+})  # fmt: skip
+_ONLY_2020 = frozenset({
+    "$anchor", "$dynamicAnchor", "$dynamicRef", "dependentRequired", "dependentSchemas",
+    "maxContains", "minContains", "prefixItems", "unevaluatedItems", "unevaluatedProperties",
+})  # fmt: skip
+
+
+def subschemas(schema: object) -> Iterator[dict[str, Any]]:
+    """`schema` and each schema inside it, except the boolean ones."""
+    pending = [schema]
+    while pending:
+        if type(each := pending.pop()) is dict:
+            yield each
+            for keyword, value in each.items():
+                if keyword in _HOLD_SCHEMAS:
+                    pending += value if type(value) is list else [value]
+                elif keyword in _NAME_SCHEMAS and type(value) is dict:
+                    pending += value.values()
+
+
+def is_draft_7(schema: dict[str, Any]) -> bool:
+    """Whether a schema with no `$schema` uses forms that only draft 7 has, and none of 2020-12."""
+    found = False
+    for each in subschemas(schema):
+        if not _ONLY_2020.isdisjoint(each):
+            return False
+        found = found or (
+            type(each.get("items")) is list
+            or "additionalItems" in each
+            or "dependencies" in each
+            or "#" in str(each.get("$id", "")).removesuffix("#")
+            or DRAFT_7.removesuffix("#") in str((each.get("$schema"), each.get("$ref")))
+        )
+    return found
+
+
+def is_simple(schema: object, depth: int = 0) -> bool:
+    """Whether `schema` is well formed, and uses only what fastjsonschema is known to get right.
+
+    These keywords mean the same in both drafts. False says nothing about the schema.
+    """
+    if type(schema) is not dict:
+        return type(schema) is bool
+    # The generated code opens a block for each level, and Python allows only so many.
+    if depth > 8:
+        return False
+    for keyword, value in schema.items():
+        if (fits := _SIMPLE_VALUES.get(keyword)) is not None:
+            if not fits(value):
+                return False
+        elif keyword == "properties":
+            if type(value) is not dict:
+                return False
+            for name, each in value.items():
+                if not (_is_name(name) and is_simple(each, depth + 1)):
+                    return False
+        elif keyword in ("items", "additionalProperties"):
+            if not is_simple(value, depth + 1):
+                return False
+        elif keyword == "anyOf":
+            if not (type(value) is list and value and all(is_simple(v, depth + 1) for v in value)):
+                return False
+        else:
+            return False
+    return True
+
+
+# fastjsonschema writes property names into its code, as parts of strings and of variables' names.
+_is_name = re.compile(r"[A-Za-z][A-Za-z0-9]*(?:[_-][A-Za-z0-9]+)*").fullmatch
+_TYPES = frozenset({"array", "boolean", "integer", "null", "number", "object", "string"})
+
+
+def _is_text(value: object) -> bool:
+    return type(value) is str
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**53
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 2**53
+
+
+def _is_constant(value: Any) -> bool:
+    return value is None or type(value) in (str, bool) or _is_number(value)
+
+
+def _are_distinct(values: object, fits: Callable[[str], object]) -> bool:
+    return (
+        type(values) is list
+        and all(type(value) is str and fits(value) for value in values)
+        and len(set(values)) == len(values)
+    )
+
+
+def _is_type(value: object) -> bool:
+    if type(value) is str:
+        return value in _TYPES
+    return bool(value) and _are_distinct(value, _TYPES.__contains__)
+
+
+_SIMPLE_VALUES: dict[str, Callable[[Any], bool]] = {
+    "type": _is_type,
+    "required": lambda names: _are_distinct(names, _is_name),
+    "const": _is_constant,
+    "enum": lambda all_: (
+        type(all_) is list and 0 < len(all_) <= 50 and all(map(_is_constant, all_))
+    ),
+    "default": lambda value: True,
+    "examples": lambda values: type(values) is list,
+    "$schema": lambda address: address in (DRAFT_7, DRAFT_2020),
+    **dict.fromkeys(("title", "description", "format", "$comment"), _is_text),
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), _is_number),
+    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), _is_count),
+}

@@ -1,0 +1,158 @@
+"""Resolving annotations, and listing the fields of a class."""
+
+import dataclasses
+import inspect
+import sys
+import types
+import typing
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, TypeVar, get_args, get_origin
+
+import attrs
+import typing_extensions
+
+NO_DEFAULT: Any = inspect.Parameter.empty
+
+_QUALIFIERS = (typing.Required, typing.NotRequired, typing_extensions.ReadOnly, typing.Final)
+
+
+@attrs.frozen
+class Field:
+    """A parameter of a function, or a field of a class."""
+
+    name: str
+    hint: Any
+    required: bool
+    default: Any = NO_DEFAULT
+    description: str | None = None
+    keyword: str | None = None  # what the class's __init__ calls it, if not `name`
+
+
+def resolve(hint: Any, module: dict[str, Any], local: Mapping[str, Any]) -> Any:
+    """Evaluate the strings in `hint`. Raises whatever that raises, as a rule `NameError`."""
+    if type(hint) is type:
+        return hint
+    holder = types.SimpleNamespace(__annotations__={"hint": hint})
+    # With locals that are not the globals, typing does not reuse another module's answer.
+    return typing.get_type_hints(holder, module, ChainMap({}, local), include_extras=True)["hint"]  # type: ignore[arg-type]
+
+
+def enclosing_names(definition: Any) -> dict[str, Any]:
+    """The locals of the scopes around a function or class, as far as those are still running."""
+    names = {each.__name__: each for each in getattr(definition, "__type_params__", ())}
+    scope = getattr(definition, "__qualname__", "").rpartition(".")[0]
+    frame: types.FrameType | None = sys._getframe() if scope else None
+    while frame is not None:
+        name = frame.f_code.co_qualname
+        if frame.f_globals.get("__name__") == definition.__module__ and (
+            scope == name or scope.startswith(f"{name}.<locals>")
+        ):
+            names = {**frame.f_locals, **names}
+        frame = frame.f_back
+    return names
+
+
+def is_named_tuple(cls: object) -> bool:
+    return isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+def is_record(cls: object) -> bool:
+    """Whether `fields_of` knows this kind of class."""
+    return isinstance(cls, type) and (
+        attrs.has(cls)
+        or dataclasses.is_dataclass(cls)
+        or typing_extensions.is_typeddict(cls)
+        or is_named_tuple(cls)
+    )
+
+
+def fields_of(hint: Any, known: Mapping[str, Any]) -> Iterator[Field]:
+    """The fields that a record class, perhaps with type arguments, is made from.
+
+    `known` has names to try when the class's own scopes lack one. Raises `TypeError` for a hint
+    that cannot be resolved.
+    """
+    cls = get_origin(hint) or hint
+    arguments = dict(_type_arguments(hint))
+    for field in _declared_fields(cls):
+        owner = next((c for c in cls.__mro__ if field.name in inspect.get_annotations(c)), cls)
+        module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+        nested = {name: each for name, each in vars(owner).items() if _can_be_hint(name, each, cls)}
+        local = ChainMap(nested, {owner.__name__: owner}, enclosing_names(owner), module, known)  # type: ignore[arg-type]
+        try:
+            resolved = resolve(field.hint, module, local)
+        except Exception as error:
+            raise TypeError(
+                f"cannot resolve the hint of {cls.__name__}.{field.name}: {error}"
+            ) from error
+        if isinstance(resolved, dataclasses.InitVar):
+            resolved = resolved.type
+        resolved, required = _unqualified(resolved, field.required)
+        resolved = substitute(resolved, arguments.get(owner, {}))
+        yield attrs.evolve(field, hint=resolved, required=required)
+
+
+def _can_be_hint(name: str, value: object, cls: type) -> bool:
+    is_hint = isinstance(value, type) or get_origin(value) is not None
+    return is_hint and name not in inspect.get_annotations(cls)
+
+
+def _declared_fields(cls: Any) -> Iterator[Field]:
+    if attrs.has(cls):
+        for a in attrs.fields(cls):
+            if a.init:
+                required = a.default is attrs.NOTHING
+                constant = not required and not isinstance(a.default, attrs.Factory)  # type: ignore[arg-type]
+                default = a.default if constant else NO_DEFAULT
+                yield Field(a.name, a.type or Any, required, default, keyword=a.alias)
+    elif dataclasses.is_dataclass(cls):
+        accepted = inspect.signature(cls).parameters  # type: ignore[arg-type]
+        real = dataclasses.fields(cls)
+        for f in cls.__dataclass_fields__.values():  # unlike fields(), this has each InitVar
+            if f.init and (f in real or f.name in accepted):
+                default = NO_DEFAULT if f.default is dataclasses.MISSING else f.default
+                required = default is NO_DEFAULT and f.default_factory is dataclasses.MISSING
+                yield Field(f.name, f.type, required, default)
+    elif is_named_tuple(cls):
+        hints = ChainMap(*map(inspect.get_annotations, cls.__mro__))
+        for name in cls._fields:
+            default = cls._field_defaults.get(name, NO_DEFAULT)
+            yield Field(name, hints.get(name, Any), default is NO_DEFAULT, default)
+    else:
+        for name, hint in cls.__annotations__.items():
+            yield Field(name, hint, name in cls.__required_keys__)
+
+
+def _unqualified(hint: Any, required: bool) -> tuple[Any, bool]:
+    """Take off `NotRequired` and its like, which a TypedDict misses in postponed annotations."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        inner, required = _unqualified(arguments[0], required)
+        return Annotated[(inner, *arguments[1:])], required
+    if origin in _QUALIFIERS:
+        required = origin is typing.Required or (required and origin is not typing.NotRequired)
+        return _unqualified(arguments[0], required)
+    return hint, required
+
+
+def _type_arguments(hint: Any) -> Iterator[tuple[type, dict[Any, Any]]]:
+    """What the type variables stand for, in a class and in each of its generic bases."""
+    cls = get_origin(hint) or hint
+    own = dict(zip(getattr(cls, "__parameters__", ()), get_args(hint), strict=False))
+    for base in vars(cls).get("__orig_bases__", cls.__bases__):
+        if is_record(get_origin(base) or base):
+            for ancestor, inherited in _type_arguments(substitute(base, own)):
+                yield ancestor, inherited
+                if typing_extensions.is_typeddict(cls):  # which takes its bases' fields as its own
+                    own = inherited | own
+    yield cls, own
+
+
+def substitute(hint: Any, arguments: Mapping[Any, Any]) -> Any:
+    """Put types in the place of the type variables in `hint`."""
+    if isinstance(hint, TypeVar):
+        return arguments.get(hint, hint)
+    if arguments and get_origin(hint) and (variables := getattr(hint, "__parameters__", ())):
+        return hint[tuple(arguments.get(each, each) for each in variables)]
+    return hint
