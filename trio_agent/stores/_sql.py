@@ -4,6 +4,7 @@ import builtins
 import functools
 import itertools
 import json
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -80,12 +81,11 @@ class SqlStore(Store):
             raise conflict(commit)
 
     def _write(self, jobs: builtins.list[Job]) -> None:
-        # The stamp stays the same from one attempt to the next.
-        stamp = batch_parameters((), self.lease)["stamp"]
+        stamp = int.from_bytes(os.urandom(8), signed=True)  # the same for every attempt
 
         def attempt(jobs: list[Job]) -> None:
-            parameters = batch_parameters([job.request for job in jobs], self.lease)
-            refused = {row[0] for row in self._database.apply(parameters | {"stamp": stamp})}
+            parameters = batch_parameters([job.request for job in jobs], self.lease, stamp)
+            refused = {row[0] for row in self._database.apply(parameters)}
             for job in jobs:
                 job.result = job.request.id not in refused
 
@@ -189,7 +189,8 @@ def _persist(attempt: Callable[[list[Job]], None], jobs: list[Job]) -> None:
     """Try while the database is unavailable, for those jobs that someone still waits for."""
     while jobs := [job for job in jobs if not job.abandoned and job.error is None]:
         try:
-            return attempt(jobs)
+            attempt(jobs)
+            return
         except (Unavailable, StoreError) as error:
             lasting, now = isinstance(error, StoreError), time.monotonic()
             failed = [job for job in jobs if lasting or job.give_up_at <= now]

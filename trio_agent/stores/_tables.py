@@ -7,7 +7,6 @@ nobody knows whether the first arrived.
 """
 
 import json
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -113,7 +112,7 @@ class Row:
         return cls(run_id, fields, SEPARATOR.join(commit.entries), labels(commit.metadata))
 
 
-def batch_parameters(rows: Sequence[Row], lease: float) -> dict[str, Any]:
+def batch_parameters(rows: Sequence[Row], lease: float, stamp: int) -> dict[str, Any]:
     """The parameters of `batch_statements`, for commits to different runs."""
     commits, start = [], 1
     for row in rows:
@@ -124,7 +123,7 @@ def batch_parameters(rows: Sequence[Row], lease: float) -> dict[str, Any]:
         "labels": dumps([(row.id, label) for row in rows for label in row.labels]),
         "entries": b"".join([row.entries for row in rows]),
         "lease": float(lease),
-        "stamp": int.from_bytes(os.urandom(8), signed=True),
+        "stamp": stamp,
     }
 
 

@@ -1,0 +1,197 @@
+"""The PostgreSQL driver: psycopg's blocking API, since its async one needs asyncio."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .._core.errors import StoreError
+from ._rules import digest
+from ._sql import READERS, Unavailable
+from ._tables import Dialect, batch_statements, batch_table, check_format, schema
+
+try:
+    import psycopg
+    import psycopg_pool
+    from psycopg.conninfo import conninfo_to_dict
+except ImportError as error:
+    raise ImportError(
+        "a PostgreSQL store needs psycopg and its pool: pip install 'trio-agent[postgres]'"
+    ) from error
+
+_DIALECT = Dialect(
+    serial="BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+    blob="BYTEA",
+    now="(SELECT date_part('epoch', clock_timestamp()))",
+    elements="jsonb_array_elements({})",
+    element="value ->> {}",
+)
+_PARAMETER = re.compile(r":(\w+)")
+_SETUP_LOCK = int.from_bytes(b"trioagnt")
+_RECONNECT_EVERY = 0.5
+
+# A batch is one call to a function: one round trip, and a client that freezes holds no lock. The
+# runs are locked first, in one order, so that each later statement sees them as they will stay.
+# The plans are made once, maybe while the tables are empty, so they are told to use the indexes.
+_ARGUMENTS = {
+    "commits": "jsonb", "labels": "jsonb", "entries": "bytea", "lease": "float8", "stamp": "bigint",
+}  # fmt: skip
+*_WRITES, _REFUSED = batch_statements(_DIALECT)
+_DEFINITION = _PARAMETER.sub(
+    r"_\1",
+    f"""({", ".join(f":{name} {kind}" for name, kind in _ARGUMENTS.items())})
+    RETURNS SETOF text LANGUAGE plpgsql
+    SET plan_cache_mode = force_generic_plan SET jit = off
+    SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off
+    AS $$ BEGIN
+        PERFORM 1 FROM trio_agent_runs WHERE id = ANY (ARRAY(
+            SELECT unnest(ARRAY[c.id, c.after_id]) FROM {batch_table(_DIALECT)} AS c
+        )) ORDER BY id FOR NO KEY UPDATE;
+        {"; ".join(_WRITES)};
+        RETURN QUERY {_REFUSED};
+    END $$""",
+)
+# Named after its text, so that two releases can share a database during a deploy.
+_FUNCTION = f"trio_agent_commit_{digest(_DEFINITION)[:8]}"
+_CALL = f"SELECT {_FUNCTION}({', '.join(f'CAST(:{n} AS {k})' for n, k in _ARGUMENTS.items())})"
+
+# Both by SQLSTATE, or the start of one.
+_PASSING = ("08", "40", "55P03", "57", "25006", "53300")
+_ADVICE = {
+    "53100": "free some disk space on the server, then try again",
+    "42501": "grant this role the right to use the trio_agent tables, and to create them at first",
+    "3F000": "create a schema on this role's search_path, and let the role create tables in it",
+}
+
+
+class Postgres:
+    dialect = _DIALECT
+
+    def __init__(self, url: str, timeout: float) -> None:
+        self._timeout_ms = min(math.ceil(timeout * 1000), 2**31 - 1)
+        self._settings: dict[str, Any] = {
+            "fallback_application_name": "trio-agent",
+            "connect_timeout": math.ceil(self._timeout_ms / 1000),
+            "tcp_user_timeout": self._timeout_ms,
+            "keepalives_idle": 5,
+            "keepalives_interval": 1,
+            **_parse(url),
+            "client_encoding": "utf8",
+            "autocommit": True,
+        }
+        self._pool = psycopg_pool.ConnectionPool(
+            kwargs=self._settings,
+            configure=self._configure,
+            min_size=1,
+            max_size=READERS + 1,
+            # The pool's own waits double without end, which would outlast a restart.
+            reconnect_timeout=0,
+            open=False,
+        )
+
+    def _configure(self, connection: psycopg.Connection[Any]) -> None:
+        connection.execute(
+            f"""SET statement_timeout = {self._timeout_ms};
+            SET idle_in_transaction_session_timeout = {self._timeout_ms};
+            SET default_transaction_isolation = 'read committed';
+            SELECT set_config('synchronous_commit', 'on', false)
+            WHERE current_setting('synchronous_commit') = 'off'"""
+        )
+
+    def prepare(self) -> None:
+        # Not from the pool, which does not say why it cannot connect.
+        try:
+            connection = psycopg.connect(**self._settings)
+        except psycopg.Error as error:
+            raise StoreError(
+                f"cannot connect to PostgreSQL ({_reason(error)}): check the URL, and that the "
+                "server is up"
+            ) from None
+        with _translated(), connection:
+            self._configure(connection)
+            with connection.transaction():
+                connection.execute("SELECT pg_advisory_xact_lock(%s)", [_SETUP_LOCK])
+                _create_what_is_missing(connection)
+        self._pool.open()
+
+    def query(self, statement: str, parameters: Mapping[str, Any]) -> list[Any]:
+        with _translated():
+            connection = self._pool.getconn(_RECONNECT_EVERY)
+            try:
+                statement = _PARAMETER.sub(r"%(\1)s", statement)
+                # The best plan for a listing depends on its values, so none is kept.
+                return connection.execute(
+                    statement, parameters, binary=True, prepare=False
+                ).fetchall()
+            finally:
+                self._pool.putconn(connection)
+
+    def apply(self, parameters: Mapping[str, Any]) -> list[Any]:
+        return self.query(_CALL, parameters)
+
+    def close(self) -> None:
+        self._pool.close(_RECONNECT_EVERY)
+
+
+def _create_what_is_missing(connection: psycopg.Connection[Any]) -> None:
+    tables, function = connection.execute(
+        """SELECT
+            EXISTS (SELECT FROM pg_class
+                WHERE relname = 'trio_agent_format' AND pg_table_is_visible(oid)),
+            EXISTS (SELECT FROM pg_proc WHERE proname = %s AND pg_function_is_visible(oid))""",
+        [_FUNCTION],
+    ).fetchall()[0]
+    if tables:
+        for (version,) in connection.execute("SELECT version FROM trio_agent_format"):
+            check_format(version, "this PostgreSQL database")
+    else:
+        connection.execute("; ".join(schema(_DIALECT)))
+    if not function:
+        connection.execute(f"CREATE FUNCTION {_FUNCTION}{_DEFINITION}")
+
+
+def _parse(url: str) -> dict[str, Any]:
+    """The URL's settings. libpq's errors about a bad one quote it, so they are not passed on."""
+    settings: dict[str, Any] | None = None
+    with contextlib.suppress(psycopg.Error, UnicodeError):
+        settings = conninfo_to_dict(url)
+    # An unescaped @ or / makes part of a password into the host, the port or the database's name.
+    authority, _, path = url.partition("://")[2].partition("/")
+    if (
+        settings is None
+        or "\0" in url
+        or authority.count("@") > 1
+        or "@" in path.partition("?")[0]
+        or not re.fullmatch(r"[\d,]*", settings.get("port", ""))
+    ):
+        raise ValueError(
+            "this is not a valid PostgreSQL URL: write it as "
+            "'postgresql://user:password@host:port/database', with any @, / or % in a name or "
+            "password percent-encoded"
+        )
+    return settings
+
+
+def _reason(error: psycopg.Error) -> str:
+    return error.diag.message_primary or " ".join(str(error).split())
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except psycopg.Error as error:
+        state = error.sqlstate or ""
+        if state.startswith(_PASSING) or (not state and type(error) is psycopg.OperationalError):
+            raise Unavailable(
+                f"PostgreSQL is not available ({_reason(error)}): check that the server is up, "
+                "and that no other transaction locks the trio_agent tables, then try again"
+            ) from None
+        if isinstance(error, psycopg_pool.PoolTimeout):
+            raise Unavailable(
+                "cannot connect to PostgreSQL any more: check that the server is up and has "
+                "connections to spare, then try again"
+            ) from None
+        advice = _ADVICE.get(state, "see the server's log")
+        raise StoreError(f"PostgreSQL failed ({_reason(error)}): {advice}") from None
