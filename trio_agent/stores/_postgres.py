@@ -3,13 +3,22 @@
 import contextlib
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .._core.errors import StoreError
 from ._rules import digest
 from ._sql import READERS, Unavailable
-from ._tables import Dialect, batch_statements, batch_table, check_format, schema
+from ._tables import (
+    COMMIT_FIELDS,
+    Dialect,
+    Row,
+    Statements,
+    batch_parameters,
+    batch_table,
+    check_format,
+    schema,
+)
 
 try:
     import psycopg
@@ -26,6 +35,7 @@ _DIALECT = Dialect(
     now="(SELECT date_part('epoch', clock_timestamp()))",
     elements="jsonb_array_elements({})",
     element="value ->> {}",
+    texts="jsonb_array_elements_text(CAST({} AS jsonb))",
 )
 _PARAMETER = re.compile(r":(\w+)")
 _SETUP_LOCK = int.from_bytes(b"trioagnt")
@@ -33,23 +43,27 @@ _RECONNECT_EVERY = 0.5
 
 # A batch is one call to a function: one round trip, and a client that freezes holds no lock. The
 # runs are locked first, in one order, so that each later statement sees them as they will stay.
-# The plans are made once, maybe while the tables are empty, so they are told to use the indexes.
-_ARGUMENTS = {
-    "commits": "jsonb", "labels": "jsonb", "entries": "bytea", "lease": "float8", "stamp": "bigint",
-}  # fmt: skip
-*_WRITES, _REFUSED = batch_statements(_DIALECT)
+# Its plans are made once, maybe while the tables are empty. They stay right as the tables grow
+# because they must use the indexes and, taking one commit at a time, have no join order to choose.
+_ARGUMENTS = {"commits": "jsonb", "entries": "bytea", "lease": "float8", "stamp": "bigint"}
+_SQL = Statements(_DIALECT, f"(SELECT {', '.join(f'_one.{name}' for name in COMMIT_FIELDS)})")
 _DEFINITION = _PARAMETER.sub(
     r"_\1",
     f"""({", ".join(f":{name} {kind}" for name, kind in _ARGUMENTS.items())})
     RETURNS SETOF text LANGUAGE plpgsql
-    SET plan_cache_mode = force_generic_plan SET jit = off
-    SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off
-    AS $$ BEGIN
+    SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off
+    AS $$ DECLARE _one record; _allowed boolean; BEGIN
         PERFORM 1 FROM trio_agent_runs WHERE id = ANY (ARRAY(
             SELECT unnest(ARRAY[c.id, c.after_id]) FROM {batch_table(_DIALECT)} AS c
         )) ORDER BY id FOR NO KEY UPDATE;
-        {"; ".join(_WRITES)};
-        RETURN QUERY {_REFUSED};
+        FOR _one IN {batch_table(_DIALECT)} LOOP
+            IF _one.position > 0 THEN {_SQL.append}; _allowed = FOUND;
+            ELSE {_SQL.create}; _allowed = FOUND; {_SQL.label};
+            END IF;
+            IF _allowed THEN {_SQL.write};
+            ELSE RETURN QUERY {_SQL.refused};
+            END IF;
+        END LOOP;
     END $$""",
 )
 # Named after its text, so that two releases can share a database during a deploy.
@@ -127,8 +141,8 @@ class Postgres:
             finally:
                 self._pool.putconn(connection)
 
-    def apply(self, parameters: Mapping[str, Any]) -> list[Any]:
-        return self.query(_CALL, parameters)
+    def apply(self, rows: Sequence[Row], lease: float, stamp: int) -> list[Any]:
+        return self.query(_CALL, batch_parameters(rows, lease, stamp))
 
     def close(self) -> None:
         self._pool.close(_RECONNECT_EVERY)

@@ -16,7 +16,7 @@ from .._core.run import RunStatus
 from .._core.sources import current_sources
 from .._core.store import Commit, RunSummary, Store, StoredJournal
 from ._rules import check_count, check_status, check_text, conflict, labels
-from ._tables import SEPARATOR, Dialect, Row, batch_parameters, held, key
+from ._tables import SEPARATOR, Dialect, Row, held, key
 from ._threads import Job, Workers, finish
 
 READERS = 3
@@ -42,8 +42,8 @@ class Database(Protocol):
     def query(self, statement: str, parameters: Mapping[str, Any]) -> list[Any]:
         """Run one statement, with `:name` parameters, as a transaction."""
 
-    def apply(self, parameters: Mapping[str, Any]) -> list[Any]:
-        """Run `batch_statements` as one durable transaction."""
+    def apply(self, rows: Sequence[Row], lease: float, stamp: int) -> list[Any]:
+        """Run the `Statements` as one durable transaction, and give the rows of `refused`."""
 
     def close(self) -> None: ...
 
@@ -84,8 +84,8 @@ class SqlStore(Store):
         stamp = int.from_bytes(os.urandom(8), signed=True)  # the same for every attempt
 
         def attempt(jobs: list[Job]) -> None:
-            parameters = batch_parameters([job.request for job in jobs], self.lease, stamp)
-            refused = {row[0] for row in self._database.apply(parameters)}
+            rows = [job.request for job in jobs]
+            refused = {run_id for (run_id,) in self._database.apply(rows, self.lease, stamp)}
             for job in jobs:
                 job.result = job.request.id not in refused
 

@@ -4,12 +4,12 @@ import contextlib
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .._core.errors import StoreError
 from ._sql import Unavailable
-from ._tables import Dialect, batch_statements, check_format, schema
+from ._tables import Dialect, Row, Statements, batch_parameters, batch_table, check_format, schema
 
 # SQLite's own waits for a lock grow longer and longer, which starves the process that came first.
 # So it waits only this long, and the store tries again until its timeout.
@@ -33,6 +33,7 @@ class Sqlite:
         now="((julianday('now') - 2440587.5) * 86400)",
         elements="json_each({})",
         element="json_extract(value, '$[{}]')",
+        texts="json_each({})",
     )
 
     def __init__(self, path: str) -> None:
@@ -42,7 +43,7 @@ class Sqlite:
             )
         self._path = os.path.abspath(path)
         self._name = f"the SQLite database {self._path!r}"
-        self._batch = batch_statements(self.dialect)
+        self._statements = Statements(self.dialect, batch_table(self.dialect))
         self._connections: dict[int, sqlite3.Connection] = {}
 
     def prepare(self) -> None:
@@ -67,12 +68,22 @@ class Sqlite:
         with self._connection() as connection:
             return connection.execute(statement, parameters).fetchall()
 
-    def apply(self, parameters: Mapping[str, Any]) -> list[Any]:
+    def apply(self, rows: Sequence[Row], lease: float, stamp: int) -> list[Any]:
+        # Each statement takes the whole batch: every call into SQLite gives up the GIL, and a busy
+        # event loop is slow to hand it back.
+        sql, values = self._statements, batch_parameters(rows, lease, stamp)
+        creations, allowed = sum(row.creates for row in rows), 0
         with self._connection() as connection, connection:
             connection.execute("BEGIN IMMEDIATE")
-            for statement in self._batch:
-                cursor = connection.execute(statement, parameters)
-            return cursor.fetchall()
+            if creations < len(rows):
+                allowed += connection.execute(sql.append, values).rowcount
+            if creations:
+                allowed += connection.execute(sql.create, values).rowcount
+                connection.execute(sql.label, values)
+            connection.execute(sql.write, values)
+            if allowed == len(rows):
+                return []
+            return connection.execute(sql.refused, values).fetchall()
 
     def close(self) -> None:
         for connection in self._connections.values():
