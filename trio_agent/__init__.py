@@ -84,3 +84,28 @@ from ._core.store import (
     RunSummary as RunSummary,
     Store as Store,
 )
+from ._engine.agent import (
+    Agent as Agent,
+    ContinueOptions as ContinueOptions,
+    RunOptions as RunOptions,
+    create_agent as create_agent,
+)
+from ._engine.answering import Review as Review, ReviewRequest as ReviewRequest
+from ._engine.config import Limits as Limits, RetryPolicy as RetryPolicy
+from ._engine.settings import Turn as Turn
+from ._engine.shaping import HistoryView as HistoryView
+from ._engine.stopping import (
+    Progress as Progress,
+    finish_reason_is as finish_reason_is,
+    has_tool_call as has_tool_call,
+    max_cost as max_cost,
+    max_duration as max_duration,
+    max_tokens_used as max_tokens_used,
+    step_count_is as step_count_is,
+)
+from ._engine.stream import Stream as Stream
+from ._tools.context import ToolContext as ToolContext
+from ._tools.decorator import tool as tool
+from ._tools.definition import Final as Final, Tool as Tool, define_tool as define_tool
+from ._tools.signal import CancelSignal as CancelSignal
+from ._tools.threads import tool_thread_limiter as tool_thread_limiter

@@ -3,7 +3,7 @@
 AgentError                  a run failed; a plain one wraps an error in a callback
     ToolTimeoutError        also a trio.TooSlowError
     ToolFailedError
-    SchemaValidationError
+    SchemaValidationError   also a ValueError
     ModelError
         ContextWindowError
     GuardrailError
@@ -15,7 +15,7 @@ ToolCancelled               a BaseException, raised by signal.raise_if_cancelled
 """
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import trio
 
@@ -65,7 +65,7 @@ class ToolFailedError(AgentError):
         self.tool_call_id = tool_call_id
 
 
-class SchemaValidationError(AgentError):
+class SchemaValidationError(AgentError, ValueError):
     """A value was refused at the boundary that `target` names."""
 
     def __init__(
@@ -160,3 +160,24 @@ def ungroup(error: BaseException) -> BaseException:
         if not isinstance(leaf, Exception):
             return leaf
     return error.derive(real) if len(real) > 1 else (real or leaves)[0]
+
+
+class Ungrouped:
+    """Put this around a nursery, so that what leaves it is `ungroup`ed."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, BaseExceptionGroup):
+            raise_as_it_was(ungroup(error))
+
+
+def raise_as_it_was(error: BaseException) -> NoReturn:
+    """Raise `error` again, without making what is being handled now its `__context__`."""
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        error.__context__ = context
+        del error, context  # the traceback holds this frame: leave no cycle

@@ -64,6 +64,12 @@ class InputTaken(_Entry, frozen=True, tag="input_taken"):
     instead: tuple[Message, ...] | None = None
 
 
+class InputRefused(_Entry, frozen=True, tag="input_refused"):
+    """A guardrail refused the message at `position` in the inbox."""
+
+    position: int
+
+
 class RequestFailed(_Entry, frozen=True, tag="request_failed"):
     error: str
     model: str | None
@@ -178,6 +184,7 @@ Entry = (
     | Resumed
     | InputGiven
     | InputTaken
+    | InputRefused
     | RequestFailed
     | Replied
     | Spent

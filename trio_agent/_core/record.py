@@ -17,7 +17,7 @@ import attrs
 from . import journal as j
 from .jsontext import dumps, shorten
 from .messages import Message, ToolCall
-from .model import NO_USAGE, Usage
+from .model import NO_USAGE
 
 
 class Phase(enum.Enum):
@@ -178,6 +178,8 @@ class Record:
                 taken = [given.message for given in self.inbox[: entry.count]]
                 self.messages += taken if entry.instead is None else entry.instead
                 del self.inbox[: entry.count]
+            case j.InputRefused():
+                del self.inbox[entry.position]
             case j.CallWaits():
                 call = self._open_call(entry.call_id)
                 call.waits, call.permitted = entry.kind, False
@@ -197,7 +199,7 @@ class Record:
             case j.StateSet():
                 self.state = entry.state
             case j.Spent():
-                self._spend(entry.usage)
+                self._spend(entry)
             case j.Noted():
                 self.notes[entry.key] = entry.value
             case j.HandedOff():
@@ -218,7 +220,13 @@ class Record:
         if self.steps and self.steps[-1].open_calls:
             raise LookupError("calls are still open")
 
-    def _spend(self, usage: Usage) -> None:
+    def _spend(self, entry: j.Replied | j.Spent) -> None:
+        if isinstance(entry, j.Spent):
+            usage = entry.usage
+        elif entry.response.finish_reason == "cancelled":
+            return  # the provider never reported on it
+        else:
+            usage = entry.response.usage
         if usage is not NO_USAGE:
             self.usage = usage if self.usage is NO_USAGE else self.usage + usage
         self.unpriced |= usage.cost is None
@@ -237,7 +245,7 @@ class Record:
             Message("assistant", response.text, response.tool_calls, native=response.native)
         )
         self.call_ids.update(calls)
-        self._spend(response.usage)
+        self._spend(reply)
 
     def _end_call(self, entry: j.CallEnded) -> None:
         call = self._open_call(entry.call_id)
@@ -275,4 +283,4 @@ class Record:
         while isinstance(entry, j.Nested):
             entry = entry.entry
         if isinstance(entry, j.Replied | j.Spent):
-            self._spend(entry.usage if isinstance(entry, j.Spent) else entry.response.usage)
+            self._spend(entry)

@@ -1,0 +1,120 @@
+"""A stream's events, kept so that any number of readers can go through them at their own pace."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+import trio
+
+from .._core.events import Event, ItemEvent
+from .._core.items import Item, OutputItem, reply_items, result_items
+from .._core.record import Record
+from .._core.run import Run
+
+if TYPE_CHECKING:
+    from .execution import Execution
+
+T = TypeVar("T")
+
+_YIELD_EVERY = 64
+
+
+class Feed:
+    def __init__(self, record: Record) -> None:
+        self.events: list[Event] = []
+        self.closed = False
+        self.error: BaseException | None = None
+        self.error_was_met = False
+        self._readers = trio.lowlevel.ParkingLot()
+        self._steps_seen = 0
+        self._unreported: deque[str] = deque()  # calls of the last step seen, in order
+        self.earlier_items = [item for _, item in self._new_items(record, False)]
+
+    def publish(self, event: Event) -> None:
+        self.events.append(event)
+        if self._readers:
+            self._readers.unpark_all()
+
+    def close(self, error: BaseException | None) -> None:
+        self.closed, self.error = True, error
+        self._readers.unpark_all()
+
+    def raise_any_error(self) -> None:
+        if self.error is not None:
+            self.error_was_met = True
+            raise self.error
+
+    def catch_up(self, x: "Execution", run: Run[Any] | None = None) -> None:
+        """Publish the items that are new, in the order of `run.items`. `run` marks the end."""
+        for index, item in self._new_items(x.record, run is not None):
+            x.emit(ItemEvent, index, item)
+        if run is not None and x.record.ended is not None and x.record.ended.answered:
+            x.emit(ItemEvent, self._steps_seen - 1, OutputItem(run.output))
+
+    def _new_items(self, record: Record, at_end: bool) -> Iterator[tuple[int, Item]]:
+        while True:
+            index = self._steps_seen - 1
+            if self._unreported:
+                call = record.steps[index].calls[self._unreported[0]]
+                if call.message is None and not at_end:
+                    return
+                self._unreported.popleft()
+                items = result_items(call)
+            elif (index := index + 1) < len(record.steps):
+                self._steps_seen += 1
+                self._unreported += record.steps[index].calls
+                items = reply_items(record.steps[index])
+            else:
+                return
+            yield from ((index, item) for item in items)
+
+
+class Reader(Generic[T]):
+    """One pass over a feed. It is not a generator, so it can be dropped at any point."""
+
+    __slots__ = ("_feed", "_first", "_kind", "_position", "_select", "_unyielded")
+
+    def __init__(
+        self,
+        feed: Feed,
+        kind: type[Event],
+        select: Callable[[Any], T],
+        first: list[T] | None = None,
+    ) -> None:
+        self._feed = feed
+        self._kind = kind
+        self._select = select
+        self._first = deque(first or ())
+        self._position = 0
+        self._unyielded = 0
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        self._unyielded += 1
+        if self._unyielded < _YIELD_EVERY:
+            await trio.lowlevel.checkpoint_if_cancelled()
+        else:
+            self._unyielded = 0
+            await trio.lowlevel.checkpoint()
+        if self._first:
+            return self._first.popleft()
+        feed = self._feed
+        events = feed.events
+        while True:
+            while self._position < len(events):
+                event = events[self._position]
+                self._position += 1
+                if isinstance(event, self._kind):
+                    return self._select(event)
+            if feed.closed:
+                await trio.lowlevel.cancel_shielded_checkpoint()
+                feed.raise_any_error()
+                raise StopAsyncIteration
+            await feed._readers.park()
+            self._unyielded = 0
+
+    async def aclose(self) -> None:
+        """There is nothing to release; this is for `contextlib.aclosing`."""
+        await trio.lowlevel.checkpoint()

@@ -1,0 +1,125 @@
+"""Journalling a reply, and catching the model's mistakes before any tool can see them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from .._core import journal as j
+from .._core.errors import ModelError, SchemaValidationError
+from .._core.history import with_unique_ids
+from .._core.jsontext import deeper_than, loads, shorten, valid_json_text, valid_text
+from .._core.messages import ToolCall
+from .._core.model import ModelResponse
+from .._schema.schema import Invalid
+from .config import Limits
+from .execution import Execution, add_others
+from .requesting import Attempts
+from .settings import Settings
+
+
+def accept(x: Execution, settings: Settings, response: ModelResponse, attempts: Attempts) -> None:
+    """Journal the reply together with the results of its mistaken calls, with no await between."""
+    limit = x.agent.limits.max_calls_per_turn
+    if len(response.tool_calls) > limit:
+        x.log.write(j.Spent(response.usage))
+        raise ModelError(
+            f"the model made {len(response.tool_calls):,} calls in one turn, and "
+            f"Limits.max_calls_per_turn is {limit:,}"
+        )
+    calls: list[ToolCall] = []
+    mistakes: list[SchemaValidationError] = []
+    for call in with_unique_ids(response.tool_calls, x.record.call_ids):
+        mended, checked = check_call(x, settings, call, response.finish_reason == "length")
+        calls.append(mended)
+        if isinstance(checked, Mistake):
+            mistakes.append(checked.error)
+        else:
+            x.inputs[call.id] = checked
+    if tuple(calls) != response.tool_calls:
+        response = attrs.evolve(response, tool_calls=calls)
+
+    now, reviewed = x.sources.now(), x.agent.human_review is not None
+    x.log.write(j.Replied(response, attempts.requested_at, now, attempts.count, reviewed))
+    for mistake in mistakes:
+        write_mistake(x, mistake)
+    if response.finish_reason in ("content_filter", "refusal"):
+        reject_open_calls(x, f"Not run: the reply ended with {response.finish_reason}.")
+    if x.feed is not None:
+        x.feed.catch_up(x)
+    if calls:
+        count_repair(x, mistakes)
+
+
+@attrs.frozen
+class Mistake:
+    error: SchemaValidationError
+
+
+def check_call(
+    x: Execution, settings: Settings, call: ToolCall, cut_off: bool = False
+) -> tuple[ToolCall, Any]:
+    """The call as history will carry it, and its validated input or else a `Mistake`."""
+    tool = settings.by_name.get(call.name)
+    problem: Invalid | None = None
+    try:
+        arguments, value = parse_arguments(call.arguments, x.agent.limits)
+    except Invalid as unreadable:
+        arguments, problem = "{}", unreadable
+    if arguments != call.arguments:
+        call = ToolCall(call.id, call.name, arguments)
+
+    if tool is None:
+        names = ", ".join(settings.by_name) or "none"
+        text = f"there is no tool named {shorten(call.name, 200)!r}. The tools are: {names}"
+        return call, Mistake(SchemaValidationError(text, tool_name=call.name, tool_call_id=call.id))
+    if cut_off:
+        problem = Invalid("the reply was cut off by the token limit, so the call was not run")
+    if problem is None:
+        try:
+            return call, tool._check_input(value)
+        except Invalid as invalid:
+            problem = invalid
+    return call, Mistake(tool._refusal("tool_input", call.id, problem))
+
+
+def parse_arguments(text: str, limits: Limits) -> tuple[str, dict[str, Any]]:
+    """Valid text for the arguments, and their value. Raises `Invalid`."""
+    most = limits.max_argument_bytes
+    if len(text) > most // 4 and (
+        len(text) > most or len(text.encode(errors="surrogatepass")) > most
+    ):
+        raise Invalid(f"they are over the limit of {most:,} bytes (max_argument_bytes)")
+    text = valid_json_text(text)
+    too_deep = f"they nest more than {limits.max_argument_depth} levels deep (max_argument_depth)"
+    try:
+        value = loads(text) if text and not text.isspace() else None
+    except ValueError as error:
+        if "too deeply" in str(error):
+            raise Invalid(too_deep) from None
+        raise Invalid(f"they are not valid JSON ({error}): {shorten(text, 200)}") from None
+    if value is None:
+        return "{}", {}
+    if type(value) is not dict:
+        raise Invalid(f"they must be a JSON object, not {shorten(text, 200)}")
+    if deeper_than(limits.max_argument_depth, value, text):
+        raise Invalid(too_deep)
+    return text, value
+
+
+def write_mistake(x: Execution, mistake: SchemaValidationError) -> None:
+    assert mistake.tool_call_id is not None
+    error = valid_text(str(mistake))
+    x.log.write(j.CallEnded(mistake.tool_call_id, "failed", x.sources.now(), error=error))
+
+
+def reject_open_calls(x: Execution, why: str) -> None:
+    for call in x.record.open_calls():
+        x.log.write(j.CallEnded(call.call.id, "rejected", x.sources.now(), error=why))
+
+
+def count_repair(x: Execution, mistakes: Sequence[SchemaValidationError]) -> None:
+    """Count a turn with or without mistakes. Too many in a row fail the run."""
+    x.repairs = x.repairs + 1 if mistakes else 0
+    if x.repairs > x.agent.max_repairs:
+        raise add_others(mistakes[0], mistakes[1:])

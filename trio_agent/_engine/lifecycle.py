@@ -1,0 +1,160 @@
+"""An execution from its first event to its last, however it ends."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import trio
+
+from .._core import events as e, journal as j
+from .._core.errors import AgentError, describe, raise_as_it_was, ungroup
+from .._core.run import Run
+from .._schema.schema import Invalid
+from .._schema.values import to_json
+from .._tools.callbacks import invoke
+from .config import RunMiddleware
+from .execution import Execution
+from .log import StoredLog
+from .loop import Ending, advance
+from .settings import view_turn
+
+_LAST_EVENT = {
+    "waiting_for_human": e.RunWaitingForHumanEvent,
+    "completed": e.RunCompletedEvent,
+    "stopped": e.RunStoppedEvent,
+    "failed": e.RunFailedEvent,
+    "cancelled": e.RunCancelledEvent,
+}
+_NO_SCOPE = contextlib.nullcontext()
+
+
+@trio.lowlevel.enable_ki_protection
+async def execute(x: Execution) -> Run[Any]:
+    """Run `x` to its end. Raises one `AgentError`, or whatever cancelled or interrupted it."""
+    if x.listener is None and not isinstance(x.log, StoredLog):
+        run = await _run_to_end(x)
+    else:
+        run = await _run_with_helpers(x)
+    if x.error is None:
+        return run
+    if isinstance(x.error, AgentError):
+        for error in (x.error, *x.error.others):
+            error.run = run
+    try:
+        raise_as_it_was(x.error)
+    finally:
+        x.error = None  # the traceback holds `x`: leave no cycle
+
+
+async def _run_with_helpers(x: Execution) -> Run[Any]:
+    """Add the tasks that save the journal and call `on_event`."""
+    x.scope = x.scope or trio.CancelScope()
+    run, listener = None, x.listener
+    try:
+        async with trio.open_nursery() as nursery:
+            if isinstance(x.log, StoredLog):
+                saved = functools.partial(x.emit, e.CheckpointSavedEvent)
+                nursery.start_soon(x.log.keep_saving, saved, functools.partial(_store_failed, x))
+            if listener is not None:
+                listener.nursery, listener.on_error = nursery, x.interrupt
+            run = await _run_to_end(x)
+            if listener is not None:
+                try:
+                    await listener.catch_up()
+                finally:
+                    listener.hurry()
+    except BaseException as error:
+        if run is None:
+            raise
+        # The run has ended, so a cancellation is too late for it; the next checkpoint gets it.
+        if not isinstance(ungroup(error), trio.Cancelled):
+            x.fail(error)
+    finally:
+        x.listener = None
+    assert run is not None
+    return run
+
+
+def _store_failed(x: Execution, error: AgentError) -> None:
+    x.fail(error)
+    assert x.scope is not None
+    x.scope.cancel()
+
+
+async def _run_to_end(x: Execution) -> Run[Any]:
+    ending = Ending("cancelled")
+    if x.previous_status is None:
+        x.emit(e.RunStartedEvent)
+    else:
+        x.emit(e.RunResumedEvent, x.previous_status)
+    for emit in x.opening_events:
+        emit()
+    x.opening_events = ()
+    try:
+        with x.scope or _NO_SCOPE:
+            await trio.lowlevel.checkpoint()
+            middleware = x.middleware("run_middleware")
+            ending = await (_through_middleware(x, middleware) if middleware else advance(x))
+    except BaseException as error:
+        x.fail(error)
+    if x.listener is not None and _final(x, ending).status == "cancelled":
+        x.listener.hurry()
+
+    ending = _write_end(x, ending)
+    if isinstance(x.log, StoredLog):
+        await _save_end(x, x.log)
+        if x.log.error is not None and ending.status != "failed":
+            ending = _write_end(x, ending)
+    run: Run[Any] = Run(x.record, ending.output, x.log.saved)
+    if x.feed is not None:
+        x.feed.catch_up(x, run)
+    x.emit(_LAST_EVENT[ending.status], run)
+    return run
+
+
+async def _save_end(x: Execution, log: StoredLog) -> None:
+    try:
+        await log.close()
+    except KeyboardInterrupt as interrupt:  # which no shield keeps out
+        x.fail(interrupt)
+        await log.close()
+
+
+async def _through_middleware(x: Execution, middleware: Sequence[RunMiddleware]) -> Ending:
+    turn = view_turn(x, len(x.record.steps))
+    endings: list[Ending] = []
+
+    @trio.lowlevel.enable_ki_protection
+    async def call_next(depth: int) -> None:
+        if depth < len(middleware):
+            await invoke(middleware[depth], turn, functools.partial(call_next, depth + 1))
+        else:
+            endings.append(await advance(x))
+
+    await call_next(0)
+    if not endings:
+        raise AgentError("run middleware must await call_next(), and let its errors through")
+    return endings[-1]
+
+
+def _final(x: Execution, ending: Ending) -> Ending:
+    if x.error is None:
+        return ending
+    return Ending("failed" if isinstance(x.error, Exception) else "cancelled")
+
+
+def _write_end(x: Execution, ending: Ending) -> Ending:
+    ending = _final(x, ending)
+    error = describe(x.error) if x.error and ending.status == "failed" else None
+    answered, stored = ending.output is not msgspec.UNSET, msgspec.UNSET
+    if answered and ending.output is not x.record.steps[-1].reply.response.text:
+        with contextlib.suppress(Invalid):  # then the text stands for it, and `load` parses that
+            stored = to_json(ending.output)
+    x.write_state()
+    elapsed, x.began_at = x.elapsed(), trio.current_time()
+    x.log.write(
+        j.Ended(ending.status, x.sources.now(), elapsed, ending.reason, error, answered, stored)
+    )
+    return ending

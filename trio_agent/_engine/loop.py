@@ -1,0 +1,108 @@
+"""The one loop: step after step, until the record says that the run is over."""
+
+from typing import Any
+
+import attrs
+import msgspec
+import trio
+
+from .._core import events as e, journal as j
+from .._core.errors import MaxStepsError, describe, ungroup
+from .._core.record import Phase
+from .._core.steps import view_pause, view_step
+from .answering import review, take_answer
+from .asking import ask
+from .eager import ask_eagerly, can_be_eager
+from .execution import CUT_SHORT, Execution
+from .planning import plan
+from .stopping import own_stop_reason, spent_budget
+from .turn import ToolTurn
+
+
+@attrs.frozen
+class Ending:
+    status: j.Ending
+    reason: str | None = None
+    output: Any = msgspec.UNSET
+
+
+async def advance(x: Execution) -> Ending:
+    record, asked = x.record, 0
+    # A continuation first finishes the step that it was left in.
+    asking = record.phase is Phase.ASK and x.previous_status != "waiting_for_human"
+    while True:
+        if asking:
+            if asked == x.root.max_steps:
+                raise MaxStepsError(
+                    f"the run made {asked} requests without an answer: raise max_steps, or "
+                    "continue the run"
+                )
+            asked += 1
+            if x.agent_id != record.active_agent_id:
+                x.follow(record.active_agent_id)
+        output = await _step(x, asking)
+        if ending := await _ending(x, output, asking):
+            return ending
+        asking = True
+
+
+async def _step(x: Execution, asking: bool) -> Any:
+    """Take one step as far as it can go, and return the output if it gave one."""
+    record, output = x.record, msgspec.UNSET
+    index = len(record.steps) - (not asking)
+    await trio.lowlevel.checkpoint_if_cancelled()
+    x.emit(e.StepStartedEvent, index)
+    try:
+        ran_calls = False
+        if asking and can_be_eager(x):
+            ran_calls = await ask_eagerly(x)
+        elif asking:
+            await ask(x)
+        if record.phase is Phase.REVIEW:
+            await review(x)
+        match record.phase:
+            case Phase.CALLS if not ran_calls:
+                await ToolTurn(x, await plan(x)).run()
+            case Phase.ANSWER if _cut_short(x) is None:
+                output = await take_answer(x)
+        if record.phase is Phase.CALLS:  # perhaps because a tool saw a cancellation first
+            await trio.lowlevel.checkpoint_if_cancelled()
+    except BaseException as raised:
+        error = x.error or ungroup(raised)
+        if isinstance(error, Exception):
+            x.emit(e.StepFailedEvent, index, describe(error))
+        else:
+            x.emit(e.StepCancelledEvent, index)
+        raise
+    if x.watched:
+        x.emit(e.StepCompletedEvent, index, view_step(record, index))
+    return output
+
+
+async def _ending(x: Execution, output: Any, asked: bool) -> Ending | None:
+    """How the execution ends after this step, or `None` if it goes on."""
+    record = x.record
+    paused = record.phase in (Phase.REVIEW, Phase.CALLS) and view_pause(record) is not None
+    answered = output is not msgspec.UNSET
+    already_stopped = answered and not asked and x.previous_status == "stopped"
+    reason = None if paused or already_stopped else await own_stop_reason(x)
+    if x.listener is not None:
+        await x.listener.catch_up()
+
+    # Nothing waits from here to the run's `Ended`, so no message can be sent in between.
+    phase = record.phase
+    if paused:
+        return Ending("waiting_for_human")
+    if phase is Phase.ANSWER:
+        if not answered:
+            return Ending("stopped", _cut_short(x))
+        return Ending("stopped" if reason else "completed", reason, output)
+    if phase is Phase.CALLS:  # a sub-agent ran into a budget
+        return Ending("stopped", reason or spent_budget(x))
+    reason = reason or _cut_short(x, "content_filter", "refusal") or spent_budget(x.parent)
+    return Ending("stopped", reason) if reason else None
+
+
+def _cut_short(x: Execution, *reasons: str) -> str | None:
+    reason = x.record.steps[-1].reply.response.finish_reason
+    return reason if reason in (reasons or CUT_SHORT) and not x.record.inbox else None

@@ -1,0 +1,221 @@
+"""From a caller's arguments to an execution that owns its run.
+
+Whatever is raised here is raised before the first event, and leaves everything as it was.
+"""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, Unpack
+
+import attrs
+import trio
+
+from .._core import journal as j
+from .._core.errors import RunConflictError
+from .._core.events import CheckpointSavedEvent
+from .._core.history import sendable
+from .._core.jsontext import encode, valid_text
+from .._core.messages import Message
+from .._core.model import ModelClient
+from .._core.record import Record
+from .._core.run import Run
+from .._core.sources import current_sources
+from .._core.store import Store, fold_conversation, open_run
+from .._tools.checks import check_type
+from .._tools.context import as_json
+from .config import AgentConfig, AgentOptions
+from .decisions import decide, gather
+from .execution import Execution, user_message
+from .listener import Listener, OnEvent
+from .log import Log, StoredLog, use_store
+from .resuming import mark_resumed, prompt_again
+
+# Dropping one of these between a run and its continuation would let a call or a text past a check.
+_STICKY = (
+    "tools", "require_approval", "human_review", "handoffs",
+    "input_guardrails", "parallel_guardrails", "output_guardrails",
+)  # fmt: skip
+
+
+async def begin(
+    agent: AgentConfig,
+    input: object,
+    client: ModelClient,
+    *,
+    deps: Any = None,
+    state: Any = None,
+    history: Iterable[Message] = (),
+    store: Store | None = None,
+    run_id: str | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    conversation: str | None = None,
+    on_event: OnEvent | None = None,
+    **overrides: Unpack[AgentOptions],
+) -> Execution:
+    agent, sticky = _configured(agent, client, overrides)
+    sources, message = current_sources(), user_message(input)
+    if metadata is not None:
+        check_type("metadata", metadata, Mapping, "a dict")
+    owner = sources.new_id()
+    began = j.Began(
+        j.FORMAT,
+        f"run_{owner}" if run_id is None else _name("run_id", run_id),
+        agent.id,
+        owner,
+        sources.now(),
+        tuple(sendable(history)) if history else (),
+        None if state is None else as_json(state, "state"),
+        as_json(metadata, "metadata") if metadata else None,
+        None if conversation is None else _name("conversation", conversation),
+        sticky,
+    )
+    record, after = (Record(began), None) if conversation is None else await _join(began, store)
+    x = _execution(agent, record, client, deps, on_event, store, 0)
+    x.write_input(message)
+    if store is not None:
+        await _claim(x, after, None)
+    return x
+
+
+async def _join(began: j.Began, store: Store | None) -> tuple[Record, tuple[str, int] | None]:
+    """A record that follows on from its stored conversation, and the run that it comes after."""
+    if store is None or began.history:
+        raise ValueError("conversation= takes its history from the store: give store=, no history=")
+    earlier = await use_store(store, store.read_conversation, began.conversation)
+    messages, notes = await fold_conversation(earlier)
+    record = Record(began, messages)
+    for key, value in notes.items():
+        record.apply(j.Noted(key, value))
+    return record, (earlier[-1].run_id, len(earlier[-1].entries)) if earlier else None
+
+
+async def resume(
+    agent: AgentConfig,
+    run: Run[Any] | str,
+    client: ModelClient,
+    *,
+    store: Store | None = None,
+    deps: Any = None,
+    on_event: OnEvent | None = None,
+    approvals: Iterable[str] | None = None,
+    rejections: Mapping[str, str | None] | Iterable[str] | None = None,
+    edits: Mapping[str, Any] | None = None,
+    tool_outputs: Mapping[str, Any] | None = None,
+    reruns: Iterable[str] | None = None,
+    human_input: object = None,
+    by: str | None = None,
+    **overrides: Unpack[AgentOptions],
+) -> Execution:
+    agent, sticky = _configured(agent, client, overrides)
+    check_type("the run to continue", run, Run | str, "a Run, or the id of a stored one")
+    decisions = gather(approvals, rejections, edits, tool_outputs, reruns)
+    by = None if by is None else _name("by", by)
+    await trio.lowlevel.checkpoint_if_cancelled()
+    run, saved = await _locate(run, store)
+    _check_continuable(agent, run, sticky, human_input)
+
+    before, record = run._record, run._record.fork()
+    x = _execution(agent, record, client, deps, on_event, store, saved)
+    earlier_successor, run._successor = run._successor, record
+    try:
+        mark_resumed(x, x.sources.new_id(), by, sticky)
+        await decide(x, decisions, human_input, by)
+        prompt_again(x)
+        if store is not None:
+            # An owner that has ended may not have managed to say so to the store.
+            await _claim(x, None, before.owner if before.ended else None)
+    except BaseException:
+        run._successor = earlier_successor
+        raise
+    return x
+
+
+async def _locate(run: Run[Any] | str, store: Store | None) -> tuple[Run[Any], int]:
+    """The run to continue, and how many of its entries the store has."""
+    if store is None:
+        if isinstance(run, str):
+            raise ValueError("continuing a run by its id needs store=")
+        if run._successor is not None:
+            error = RunConflictError(
+                "this Run has been continued already: go on from what that gave, or `error.run`"
+            )
+            error.run = Run(run._successor) if run._successor.ended else run
+            raise error
+        return run, 0
+
+    run_id, start = (run, 0) if isinstance(run, str) else (run.id, max(run._saved - 1, 0))
+    stored = await use_store(store, store.read, run_id, start)
+    if stored is None:
+        if isinstance(run, str) or run._saved or run.conversation is not None:
+            raise ValueError(f"this store has no run {run_id!r}")
+        return run, 0
+    if stored.held and (isinstance(run, str) or run._record.ended is None):
+        raise RunConflictError(f"run {run_id} is at work elsewhere, and its lease has not lapsed")
+    if isinstance(run, str):
+        return await use_store(store, open_run, store, stored), len(stored.entries)
+    saved = start + len(stored.entries)
+    ours, theirs = encode(run._record.journal[start:saved]), b"[%b]" % b",".join(stored.entries)
+    if ours != theirs and j.decode(ours, list[j.Entry]) != j.decode(theirs, list[j.Entry]):
+        raise RunConflictError(f"run {run_id} has been continued since this copy of it was made")
+    return run, saved
+
+
+def _check_continuable(
+    agent: AgentConfig, run: Run[Any], sticky: tuple[str, ...], human_input: object
+) -> None:
+    record = run._record
+    if run.agent_id != agent.id:
+        raise ValueError(f"run {run.id} belongs to agent {run.agent_id!r}, not {agent.id!r}")
+    if run.status == "completed":
+        raise RunConflictError(f"run {run.id} has completed: start another with its history")
+    if missing := [name for name in record.overrides if name not in sticky]:
+        raise ValueError(f"run {run.id} was given its own {' and '.join(missing)}: give the same")
+    agent._find(record.active_agent_id)
+    said = len(record.messages) > len(record.inherited) + len(record.began.history)
+    if not said and not record.inbox and human_input is None:
+        raise ValueError(f"the input of run {run.id} was refused: continue it with human_input=")
+
+
+def _configured(
+    agent: AgentConfig, client: ModelClient, overrides: AgentOptions
+) -> tuple[AgentConfig, tuple[str, ...]]:
+    if not hasattr(client, "generate"):
+        raise TypeError(
+            f"client must have a generate method, and {type(client).__name__} has none; "
+            "open_client is used with `async with`"
+        )
+    if not overrides:
+        return agent, ()
+    if unknown := overrides.keys() - AgentOptions.__optional_keys__:
+        raise TypeError(f"unexpected option: {', '.join(sorted(unknown))}")
+    changes: dict[str, Any] = dict(overrides)
+    if "model" in changes or "preset" in changes:
+        changes = {"model": None, "preset": None} | changes
+    return attrs.evolve(agent, **changes), tuple(name for name in _STICKY if name in changes)
+
+
+def _name(what: str, value: str) -> str:
+    check_type(what, value, str, "a string")
+    if not value or valid_text(value) != value:
+        raise ValueError(f"{what} must be valid text and not empty, not {value!r}")
+    return value
+
+
+def _execution(
+    agent: AgentConfig,
+    record: Record,
+    client: ModelClient,
+    deps: Any,
+    on_event: OnEvent | None,
+    store: Store | None,
+    saved: int,
+) -> Execution:
+    log = Log(record) if store is None else StoredLog(record, store, saved)
+    listener = None if on_event is None else Listener(on_event)
+    return Execution(agent, log, client, deps, current_sources(), listener)
+
+
+async def _claim(x: Execution, after: tuple[str, int] | None, replaces: str | None) -> None:
+    assert isinstance(x.log, StoredLog)
+    await x.log.claim(after, replaces)
+    x.opening_events += (functools.partial(x.emit, CheckpointSavedEvent),)

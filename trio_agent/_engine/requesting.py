@@ -1,0 +1,198 @@
+"""Getting one reply from the client: attempts, retries, fallback models and deltas."""
+
+import functools
+from collections.abc import Awaitable, Sequence
+from typing import TYPE_CHECKING
+
+import attrs
+import trio
+
+from .._core import events as e, journal as j
+from .._core.errors import AgentError, ModelError, describe, raise_as_it_was, ungroup
+from .._core.jsontext import valid_text
+from .._core.model import ModelClient, ModelRequest, ModelResponse, Sink
+from .._schema.schema import Invalid
+from .._schema.values import to_json
+from .._tools.callbacks import invoke
+from .config import ModelMiddleware
+from .execution import Execution
+
+if TYPE_CHECKING:
+    from .eager import EagerTurn
+
+
+class Deltas:
+    """The sink of one request. While it has `holds`, deltas are kept back."""
+
+    def __init__(self, x: Execution) -> None:
+        self._x = x
+        self._index = len(x.record.steps)
+        self._texts: list[str] = []
+        self._reasonings: list[str] = []
+        self._held: list[tuple[type[e.DeltaEvent], str]] = []
+        self.holds = 0
+
+    def text(self, delta: str, /) -> None:
+        self._add(e.TextDeltaEvent, self._texts, delta)
+
+    def reasoning(self, delta: str, /) -> None:
+        self._add(e.ReasoningDeltaEvent, self._reasonings, delta)
+
+    def _add(self, kind: type[e.DeltaEvent], pieces: list[str], delta: str) -> None:
+        if delta and self._x.feed is not None:
+            pieces.append(delta := valid_text(delta))
+            if self.holds:
+                self._held.append((kind, delta))
+            else:
+                self._x.emit(kind, self._index, delta)
+
+    @property
+    def published(self) -> bool:
+        return not self.holds and bool(self._texts or self._reasonings)
+
+    def so_far(self) -> tuple[str, str]:
+        return "".join(self._texts), "".join(self._reasonings)
+
+    def complete(self, response: ModelResponse) -> None:
+        """Publish what the client did not stream."""
+        if not self._reasonings:
+            self.reasoning(response.reasoning)
+        if not self._texts:
+            self.text(response.text)
+
+    def drop_held(self) -> None:
+        self._texts, self._reasonings, self._held = [], [], []
+
+    def release(self) -> None:
+        self.holds -= 1
+        if not self.holds:
+            for kind, delta in self._held:
+                self._x.emit(kind, self._index, delta)
+
+
+class Attempts:
+    """Every try at one step's reply. A hook's own, with `aside_client`, make no events."""
+
+    __slots__ = ("_aside", "_eager", "_models", "_x", "count", "deltas", "requested_at")
+
+    def __init__(
+        self,
+        x: Execution,
+        models: Sequence[str] = (),
+        deltas: Deltas | None = None,
+        eager: "EagerTurn | None" = None,
+        aside_client: ModelClient | None = None,
+    ) -> None:
+        self._x = x
+        self._models = models
+        self._eager = eager
+        self._aside = aside_client
+        self.deltas = deltas
+        self.count = 0
+        self.requested_at = 0.0
+
+    async def reply(self, request: ModelRequest) -> ModelResponse:
+        retries = fallbacks = 0
+        while True:
+            try:
+                return await self._attempt(request)
+            except ModelError as error:
+                if self.deltas is not None:
+                    if self.deltas.published:
+                        raise
+                    self.deltas.drop_held()
+                delay = self._delay(error, retries)
+                if delay is None and fallbacks == len(self._models):
+                    raise
+            if delay is None:
+                request = attrs.evolve(request, model=self._models[fallbacks])
+                retries, fallbacks = 0, fallbacks + 1
+            else:
+                retries += 1
+            await trio.sleep(delay or 0)
+
+    def _delay(self, error: ModelError, retries: int) -> float | None:
+        policy = self._x.agent.model_retry
+        if not error.retryable or retries >= policy.max_retries:
+            return None
+        if error.retry_after is not None:
+            return (
+                max(error.retry_after, 0) if error.retry_after <= policy.max_retry_after else None
+            )
+        ceiling = max(policy.max_backoff, policy.backoff)
+        longest = min(policy.backoff * 2.0 ** min(retries, 64), ceiling)
+        return longest * (1 - policy.jitter * self._x.sources.random())
+
+    async def _attempt(self, request: ModelRequest) -> ModelResponse:
+        x = self._x
+        if x.listener is not None:
+            await x.listener.catch_up()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self.count += 1
+        self.requested_at = x.sources.now()
+        self._emit(e.ModelRequestedEvent, request.model)
+        if self._eager is not None and self.count == 1:
+            request = attrs.evolve(request, on_tool_call=self._eager.offer)
+        try:
+            if x.scope is not None:  # `on_event` may have just failed the run
+                await trio.lowlevel.checkpoint_if_cancelled()
+            generate = self._generate(x.middleware("model_middleware"), request, self.deltas)
+            response = _checked(await generate)
+        except BaseException as raised:
+            error = _as_model_error(ungroup(raised))
+            text = describe(error) if isinstance(error, Exception) else "cancelled"
+            x.log.write(j.RequestFailed(text, request.model, self.requested_at, x.sources.now()))
+            self._emit(e.ModelFailedEvent, text)
+            if self._eager is not None:
+                self._eager.discard()
+            raise_as_it_was(error)
+        if self.deltas is not None:
+            self.deltas.complete(response)
+        if x.watched:
+            # A reply that guardrails have yet to pass is not shown to a listener either.
+            held = x.guards("output_guardrails") or any(each.unchecked for each in x.record.inbox)
+            shown = attrs.evolve(response, text="", reasoning="", native=None) if held else response
+            self._emit(e.ModelCompletedEvent, shown)
+        return response
+
+    def _generate(
+        self, middleware: Sequence[ModelMiddleware], request: ModelRequest, sink: Sink | None
+    ) -> Awaitable[ModelResponse]:
+        if not middleware:
+            return (self._aside or self._x.client).generate(request, sink)
+        call_next = functools.partial(self._generate, middleware[1:])
+        return invoke(middleware[0], request, sink, call_next)
+
+    def _emit(self, kind: type[e.StepEvent], detail: object) -> None:
+        if self._x.watched and self._aside is None:
+            self._x.emit(kind, len(self._x.record.steps), self.count, detail)
+
+
+def _as_model_error(error: BaseException) -> BaseException:
+    if not isinstance(error, Exception):
+        return error
+    if not isinstance(error, AgentError):
+        wrapped = ModelError(f"the model client raised {describe(error)}")
+        wrapped.__cause__ = error
+        return wrapped
+    if isinstance(error, ModelError) and error.has_run:
+        # A client may raise one object again and again; each run needs an error of its own.
+        own = type(error).__new__(type(error), *error.args)
+        vars(own).update(vars(error), run=None, others=(), __notes__=[])
+        own.__cause__ = error.__cause__
+        return own.with_traceback(error.__traceback__)
+    return error
+
+
+def _checked(response: ModelResponse) -> ModelResponse:
+    """`response`, made fit to be journalled."""
+    if not isinstance(response, ModelResponse):
+        raise ModelError(f"the model client returned {type(response).__name__}, not ModelResponse")
+    text, reasoning = valid_text(response.text), valid_text(response.reasoning)
+    if text is response.text and reasoning is response.reasoning and not response.response_meta:
+        return response
+    try:
+        meta = to_json(response.response_meta)
+    except Invalid as problem:
+        raise ModelError(f"response_meta must be JSON: {problem}") from None
+    return attrs.evolve(response, text=text, reasoning=reasoning, response_meta=meta)

@@ -1,0 +1,139 @@
+"""What one request is made with: the agent's options, as computed and steered for its turn."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Generic
+
+import attrs
+
+from .._core.messages import Message, ToolCall
+from .._core.record import CallRecord, Record
+from .._schema.values import to_json
+from .._tools.callbacks import invoke
+from .._tools.checks import check_count, check_type
+from .._tools.context import Deps_co
+from .._tools.definition import Tool
+
+if TYPE_CHECKING:
+    from .execution import Execution
+
+_TEXT, _NUMBER = (str | None, "a string"), (int | float | None, "a number")
+PER_TURN: dict[str, tuple[Any, str]] = {
+    "tools": (Iterable | None, "a list of tools"),
+    "models": (Iterable | None, "a list of names"),
+    "model": _TEXT,
+    "instructions": _TEXT,
+    "tool_choice": _TEXT,
+    "reasoning_effort": _TEXT,
+    "temperature": _NUMBER,
+    "top_p": _NUMBER,
+    "max_output_tokens": _NUMBER,
+}
+
+
+@attrs.frozen
+class Turn(Generic[Deps_co]):
+    """What a per-turn option, a guardrail or run middleware is given. `state` is a copy."""
+
+    run_id: str
+    agent_id: str
+    step_index: int
+    messages: tuple[Message, ...]
+    state: Any
+    deps: Deps_co
+    last_tool_call: ToolCall | None
+
+    @property
+    def number_of_turns(self) -> int:
+        """This turn's number, from 1."""
+        return self.step_index + 1
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    tools: tuple[Tool, ...] = ()
+    handoffs: tuple[Tool, ...] = ()
+    models: tuple[str, ...] = ()
+    model: str | None = None
+    instructions: str | None = None
+    tool_choice: str | None = None
+    reasoning_effort: str | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    max_output_tokens: int | None = None
+    offered: tuple[Tool, ...] = attrs.field(init=False)
+    by_name: dict[str, Tool] = attrs.field(init=False, factory=dict)
+
+    def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "offered", self.tools + self.handoffs)
+        for tool in self.offered:
+            if tool.id in self.by_name:
+                raise ValueError(f"two tools have the id {tool.id!r}")
+            self.by_name[tool.id] = tool
+
+
+def check_setting(name: str, value: Any) -> Any:
+    check_type(name, value, *PER_TURN[name])
+    if name == "max_output_tokens" and value is not None:
+        check_count(name, value)
+    if name not in ("tools", "models"):
+        return value
+    if isinstance(value, str):
+        raise TypeError(f"{name} must be a list, not a string")
+    kind, wanted = (Tool, "made by @tool or define_tool") if name == "tools" else (str, "a name")
+    values = tuple(value or ())
+    for each in values:
+        check_type(f"each of {name}", each, kind, wanted)
+    return values
+
+
+def view_turn(x: "Execution", index: int, pending: Sequence[Message] = ()) -> Turn[Any]:
+    """The turn of step `index`, as it was before that step's reply."""
+    record = x.record
+    if index < len(record.steps):
+        step = record.steps[index]
+        messages, state, agent_id = record.messages[: step.position], step.state, step.agent_id
+    else:
+        messages, state, agent_id = record.messages, x.state, record.active_agent_id
+    earlier = (record.steps[before].calls for before in range(index - 1, -1, -1))
+    calls = next(filter(None, earlier), None)
+    last_call = next(reversed(calls.values())).call if calls else None
+    return Turn(x.run_id, agent_id, index, (*messages, *pending), to_json(state), x.deps, last_call)
+
+
+async def settings_for(x: "Execution", index: int, pending: Sequence[Message] = ()) -> Settings:
+    """The settings of step `index`.
+
+    They depend on the last step's tools if those have `next_turn_params`. So a continuation
+    starts from the latest step that was not steered, and works forward.
+    """
+    first = index
+    while first not in x.settings and _steering_calls(x.record, first - 1):
+        first -= 1
+    for step in range(first, index + 1):
+        if step not in x.settings:
+            x.settings = {step: await _compute(x, step, pending)}
+    return x.settings[index]
+
+
+def _steering_calls(record: Record, index: int) -> list[CallRecord]:
+    calls = record.steps[index].calls.values() if index >= 0 else ()
+    return [c for c in calls if c.ended and c.ended.steers and c.ended.outcome == "completed"]
+
+
+async def _compute(x: "Execution", index: int, pending: Sequence[Message]) -> Settings:
+    record = x.record
+    agent_id = record.steps[index].agent_id if index < len(record.steps) else record.active_agent_id
+    agent, steering = x.root._find(agent_id), _steering_calls(record, index - 1)
+    if not agent._per_turn and not steering:
+        return agent._settings
+    turn = view_turn(x, index, pending)
+    values = {name: await invoke(fn, turn) for name, fn in agent._per_turn.items()}
+    for call in steering:
+        tool = x.settings[index - 1].by_name.get(call.call.name)
+        for name, value in ((tool and tool.next_turn_params) or {}).items():
+            if callable(value):
+                value = await invoke(value, attrs.evolve(turn, last_tool_call=call.call))
+            if value is not None:
+                values[name] = value
+    checked = {name: check_setting(name, value) for name, value in values.items()}
+    return attrs.evolve(agent._settings, **checked)

@@ -1,0 +1,31 @@
+"""Checks on options, so that a mistake in a definition fails at once and by name."""
+
+from typing import Any, Literal, get_args
+
+OnError = Literal["fail-run", "return-to-model"]
+
+
+def check_seconds(name: str, value: Any, *, zero: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+    if not (value > 0 or (zero and value == 0)):
+        raise ValueError(f"{name} must be {'0 or more' if zero else 'more than 0'}, not {value}")
+    return value
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return value
+
+
+def check_type(name: str, value: Any, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
+
+
+def check_on_error(name: str, value: Any) -> None:
+    if value not in get_args(OnError):
+        raise ValueError(f"{name} must be 'fail-run' or 'return-to-model', not {value!r}")

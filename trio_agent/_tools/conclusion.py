@@ -1,0 +1,124 @@
+"""What the end of a call means: its journal entry, and the errors that fail the run.
+
+In order of precedence:
+
+    timeout first              timed_out (or abandoned), whatever the tool did afterwards
+    thread still running       abandoned
+    raised ToolError           failed, and always told to the model
+    raised, or invalid result  failed
+    paused                     waits
+    returned                   completed, unless it had seen its cancellation
+    otherwise                  cancelled
+
+A failure is told to the model under `return-to-model`, and otherwise fails the run. A call that
+is not told stays open, for a continuation to deal with.
+"""
+
+from collections.abc import Sequence
+
+from .._core import journal as j
+from .._core.errors import (
+    AgentError,
+    SchemaValidationError,
+    ToolError,
+    ToolFailedError,
+    ToolTimeoutError,
+    describe,
+)
+from .._core.jsontext import dumps, shorten, valid_text
+from .call import Call, Suspended
+from .checks import OnError
+
+Conclusion = tuple[j.CallEnded | j.CallWaits, Sequence[AgentError]]
+
+_STILL_RUNNING = "Its thread is still running, so the work may still happen."
+
+
+def conclude(call: Call, on_error: OnError, now: float) -> Conclusion:
+    signal = call.context.signal
+    reason = signal._reason
+    tell = (call.tool.on_error or on_error) == "return-to-model"
+    if reason == "timeout":
+        timeout = _timeout_error(call)
+        outcome: j.Outcome = "abandoned" if call.abandoned else "timed_out"
+        later = [_failure(call, error) for error in call.errors]
+        text = " ".join([str(timeout), *map(str, later)])
+        told = f"{timeout} {_latest_progress(call)}".rstrip()
+        return _ended(call, outcome, now, text, tell, told), () if tell else (timeout, *later)
+    if call.abandoned:
+        text = f"The call was cancelled. {_STILL_RUNNING}"
+        failures = [_failure(call, error) for error in call.errors]
+        return _ended(call, "abandoned", now, text, told=False), failures
+    if call.errors or call.invalid:
+        return _failed(call, tell, now)
+    if isinstance(call.interruption, Suspended):
+        return j.CallWaits(call.context.tool_call.id, call.interruption.kind), ()
+    if call.returned and not signal._observed:
+        return _ended(call, "completed", now), ()
+    why = "another call of its turn failed" if reason == "sibling_failed" else "its run was"
+    return _ended(call, "cancelled", now, f"The call was cancelled, as {why}.", told=False), ()
+
+
+def _failed(call: Call, tell: bool, now: float) -> Conclusion:
+    call_id, errors = call.context.tool_call.id, call.errors
+    failures = [_failure(call, error) for error in errors if not isinstance(error, ToolError)]
+    texts = [valid_text(str(e)) if isinstance(e, ToolError) else describe(e) for e in errors]
+    if call.invalid:
+        failures.insert(0, call.tool._refusal("tool_output", call_id, call.invalid))
+        texts.insert(0, valid_text(str(failures[0])))
+    text = "; ".join(texts) or "The tool failed."
+    if failures and not tell:
+        return _ended(call, "failed", now, text, told=False), failures
+    if call.context.signal._observed:
+        # It failed because it was cancelled, so this is no answer for the model.
+        return _ended(call, "cancelled", now, text, told=False), ()
+    instead = None
+    if any(isinstance(failure, SchemaValidationError) for failure in failures):
+        instead = f"Tool {call.tool.id!r} ran, but gave an invalid result, which is withheld."
+    return _ended(call, "failed", now, text, told_instead=instead), ()
+
+
+def _failure(call: Call, error: Exception) -> AgentError:
+    if error is call.context._refusal:
+        return call.context._refusal
+    failure = ToolFailedError(
+        f"tool {call.tool.id!r} raised {describe(error)}",
+        tool_name=call.tool.id,
+        tool_call_id=call.context.tool_call.id,
+    )
+    failure.__cause__ = error
+    return failure
+
+
+def _timeout_error(call: Call) -> ToolTimeoutError:
+    state = _STILL_RUNNING if call.abandoned else "The work may have happened."
+    return ToolTimeoutError(
+        f"tool {call.tool.id!r} timed out after {call.timeout:g} s. {state}",
+        tool_name=call.tool.id,
+        tool_call_id=call.context.tool_call.id,
+        timeout=call.timeout,
+    )
+
+
+def _latest_progress(call: Call) -> str:
+    progress = call.context._progress
+    return f"Its latest progress: {shorten(dumps(progress[-1][1]), 2000)}" if progress else ""
+
+
+def _ended(
+    call: Call,
+    outcome: j.Outcome,
+    now: float,
+    error: str | None = None,
+    told: bool = True,
+    told_instead: str | None = None,
+) -> j.CallEnded:
+    context, tool = call.context, call.tool
+    result, attachments = call.result
+    progress = tuple(context._progress) if context._progress else ()
+    return j.CallEnded(
+        context.tool_call.id, outcome, now, result, error, told, told_instead if told else None,
+        attachments if outcome == "completed" else (),
+        progress, context._progress_count - len(progress),
+        tool.max_result_chars, bool(tool.next_turn_params),
+    )  # fmt: skip

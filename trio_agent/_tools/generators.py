@@ -1,0 +1,82 @@
+"""Driving generator tools: each value is progress, until `Final`."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Generator
+from typing import Any
+
+import trio
+
+from .._core.errors import SchemaValidationError
+from .context import ToolContext
+from .definition import Final
+
+# With nobody reading the progress, yielding to the scheduler serves only fairness.
+_UNWATCHED_BATCH = 16
+
+
+class Yields:
+    """Sorts what one generator yields."""
+
+    def __init__(self, context: ToolContext[Any]) -> None:
+        self._context = context
+        self.final: Final[Any] | None = None
+        self._seen_cancelled = False
+
+    async def drive_async(self, generator: AsyncGenerator[Any, None]) -> Any:
+        # The generator may be inside its own cancel scope or nursery at a yield. So this task
+        # alone advances and closes it, and what is raised between two yields is raised inside it.
+        async with contextlib.aclosing(generator):
+            problem: BaseException | None = None
+            while True:
+                try:
+                    value = await (generator.athrow(problem) if problem else anext(generator))
+                except StopAsyncIteration:
+                    return self._result()
+                problem = None
+                try:
+                    if self._take(value):
+                        await self._between_yields()
+                except (trio.Cancelled, SchemaValidationError) as error:
+                    problem = error
+
+    def drive(self, generator: Generator[Any, None, Any]) -> Any:
+        with contextlib.closing(generator):
+            while True:
+                try:
+                    value = next(generator)
+                except StopIteration as stop:
+                    returned = stop.value
+                    return self._result() if self.final or returned is None else returned
+                if self._take(value) and self._overdue():
+                    self._context.signal.raise_if_cancelled()
+
+    async def _between_yields(self) -> None:
+        context = self._context
+        if context._publish is not None or not context._progress_count % _UNWATCHED_BATCH:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        if self._overdue():
+            await trio.lowlevel.checkpoint()
+
+    def _overdue(self) -> bool:
+        """Whether to interrupt a generator that yields on after being cancelled.
+
+        The first yield is let through, since the result may be all that is left.
+        """
+        overdue = self._seen_cancelled
+        self._seen_cancelled = self._context.signal._poll() is not None
+        return overdue
+
+    def _take(self, value: Any) -> bool:
+        """Deal with one value, and return whether it was progress."""
+        if not isinstance(value, Final):
+            self._context.emit_progress(value)
+            return True
+        if self.final is not None:
+            raise RuntimeError("the generator yielded Final twice")
+        self.final = value
+        return False
+
+    def _result(self) -> Any:
+        if self.final is None:
+            raise RuntimeError("the generator ended without a result: `yield Final(result)`")
+        return self.final.value

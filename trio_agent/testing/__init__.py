@@ -1,0 +1,3 @@
+"""Tools for testing agents and tools."""
+
+from .scripted import ScriptedClient as ScriptedClient
