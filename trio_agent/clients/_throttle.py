@@ -1,0 +1,127 @@
+"""When a client may send: its own limits, and what the provider's 429s have taught it.
+
+After a 429, every request for that model waits out one cool-down. They then go in order of
+arrival, no more at once than the provider was still serving, and one more for each that it accepts.
+"""
+
+import math
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from .._core.errors import ModelError
+
+# Longer than this, a provider's wait is an outage: requests fail rather than queue.
+_PATIENCE = 120
+# The cool-down if the provider names none. It doubles while the provider accepts nothing.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 16
+_MAX_REQUEUES = 5
+
+
+class _Pace:
+    """Spaces requests evenly."""
+
+    def __init__(self, requests_per_minute: float | None) -> None:
+        self.interval = 60 / requests_per_minute if requests_per_minute else 0
+        self.next_at = -math.inf
+
+
+class _Gate:
+    """The queue for one model, which is what providers limit."""
+
+    def __init__(self, pace: _Pace) -> None:
+        self.accepted = 0
+        self._pace = pace
+        self._line = trio.StrictFIFOLock()
+        self._changed = trio.Event()
+        self._in_flight = 0
+        self._window = math.inf
+        self._resume_at = -math.inf
+        self._pause = _FIRST_PAUSE
+        self._refused_since: float | None = None
+
+    def _opens_at(self) -> float:
+        if self._in_flight >= self._window:
+            return math.inf
+        return max(self._resume_at, self._pace.next_at)
+
+    async def enter(self) -> None:
+        if self._line.locked() or self._opens_at() > trio.current_time():
+            async with self._line:
+                while (opens_at := self._opens_at()) > trio.current_time():
+                    self._check_patience()
+                    self._changed = trio.Event()
+                    with trio.move_on_at(opens_at):
+                        await self._changed.wait()
+        self._in_flight += 1
+        if self._pace.interval:
+            self._pace.next_at = trio.current_time() + self._pace.interval
+
+    def _check_patience(self) -> None:
+        wait = self._resume_at - trio.current_time()
+        since = self._refused_since
+        if wait > 0 and since is not None and self._resume_at - since > _PATIENCE:
+            raise ModelError(
+                "The provider has answered only HTTP 429 for about two minutes, so this request "
+                "was not sent. Check the account's rate limits, and try again later.",
+                status=429,
+                retryable=True,
+                retry_after=wait,
+            )
+
+    def leave(self) -> None:
+        self._in_flight -= 1
+        if self._line.locked():
+            self._changed.set()
+        elif not self._in_flight and self._refused_since is None:
+            self._window = math.inf
+
+    def accept(self) -> None:
+        self.accepted += 1
+        self._window += 1
+        self._pause, self._refused_since = _FIRST_PAUSE, None
+        self._changed.set()
+
+    def refuse(self, wait: float | None) -> None:
+        now = trio.current_time()
+        if self._refused_since is None or now > self._resume_at + _LONGEST_PAUSE:
+            self._pause, self._refused_since = _FIRST_PAUSE, now
+        elif now >= self._resume_at:
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        self._resume_at = max(self._resume_at, now + (self._pause if wait is None else wait))
+        self._window = max(1, min(self._window, self._in_flight - 1))
+
+
+class Throttle:
+    def __init__(self, max_concurrency: int, requests_per_minute: float | None) -> None:
+        self._slots = trio.Semaphore(max_concurrency)
+        self._pace = _Pace(requests_per_minute)
+        self._gates: dict[str, _Gate] = {}
+
+    async def run(self, model: str, send: Callable[[Callable[[], None]], Awaitable[None]]) -> None:
+        """Await `send(on_accepted)` when its turn comes."""
+        gate = self._gates.get(model) or self._gates.setdefault(model, _Gate(self._pace))
+        accepted = gate.accepted
+        try:
+            self._slots.acquire_nowait()
+        except trio.WouldBlock:
+            await self._slots.acquire()
+        try:
+            for requeues in range(_MAX_REQUEUES + 1):
+                await gate.enter()
+                try:
+                    return await send(gate.accept)
+                except ModelError as error:
+                    wait = error.retry_after
+                    if error.status != 429 or not error.retryable or (wait or 0) > _PATIENCE:
+                        raise
+                    gate.refuse(wait)
+                    # If others got through meanwhile, this request only lost a race with its own
+                    # client's. That must not use up its run's retries, or no large batch would end.
+                    if gate.accepted == accepted or requeues == _MAX_REQUEUES:
+                        raise
+                    accepted = gate.accepted
+                finally:
+                    gate.leave()
+        finally:
+            self._slots.release()

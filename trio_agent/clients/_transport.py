@@ -1,0 +1,196 @@
+"""The one HTTP transport: POST a body, and hand the reply to a receiver as it arrives.
+
+This module is imported when a client is entered, since httpcore2 is slow to load.
+"""
+
+import ssl
+import urllib.request
+from collections import deque
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING, Protocol, cast
+from urllib.parse import SplitResult, unquote, urlsplit
+
+import httpcore2
+import trio
+
+from .._core.errors import ModelError, describe
+from ._sockets import Backend
+
+if TYPE_CHECKING:
+    import httpx2
+
+Headers = list[tuple[bytes, bytes]]
+
+# Shorter than the minute after which load balancers and NATs commonly drop an idle connection.
+_KEEP_ALIVE = 30
+_FAULTS = (
+    httpcore2.NetworkError,
+    httpcore2.ProtocolError,
+    httpcore2.ProxyError,
+    httpcore2.TimeoutException,
+)
+
+
+class Receiver(Protocol):
+    def start(self, status: int, headers: Headers, /) -> None: ...
+    def feed(self, chunk: bytes, /) -> None: ...
+
+
+class Transport(Protocol):
+    async def post(self, headers: Headers, body: bytes, receiver: Receiver, /) -> None:
+        """Raises `ModelError`, or what `receiver` raises. Hangs up unless the reply was read."""
+
+    async def aclose(self) -> None: ...
+
+
+def _fault(error: Exception, where: str) -> ModelError:
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, ssl.SSLCertVerificationError):
+        cause = cause.__cause__ or cause.__context__
+    if cause is not None:
+        return ModelError(
+            f"The TLS certificate of {where} was refused ({cause}). If it comes from your own "
+            "authority, set SSL_CERT_FILE or pass ssl_context."
+        )
+    kind = type(error).__name__  # httpcore2 and httpx2 name their errors alike.
+    if kind == "ConnectTimeout":
+        message = f"Could not connect to {where} within connect_timeout. Check the network."
+    elif kind in ("ConnectError", "ProxyError"):
+        message = f"Could not connect to {where} ({error}). Check base_url and the network."
+    else:
+        message = f"The connection to {where} broke ({describe(error)}). Try again."
+    return ModelError(message, retryable=True)
+
+
+def _environment_proxy(url: SplitResult) -> SplitResult | None:
+    proxies = urllib.request.getproxies()
+    address = proxies.get(url.scheme) or proxies.get("all")
+    if not address or any(map(urllib.request.proxy_bypass, (url.netloc, url.hostname or ""))):
+        return None
+    proxy = urlsplit(address if "://" in address else f"http://{address}")
+    if proxy.scheme not in ("http", "https", "socks5", "socks5h") or not proxy.hostname:
+        raise ValueError("The environment's proxy must be an http, https or socks5 address")
+    if proxy.scheme.startswith("socks"):
+        try:
+            import socksio  # type: ignore[import-not-found,unused-ignore]  # noqa: F401
+        except ImportError:
+            raise ImportError("A SOCKS proxy needs: pip install 'httpcore2[socks]'") from None
+    return proxy
+
+
+class PooledTransport:
+    """httpcore2, with a pool for each request in flight.
+
+    A pool looks at all its connections on every request, so one large pool costs more for each
+    request than all else that a run does. Creating this reads the system's certificates.
+    """
+
+    def __init__(
+        self, url: SplitResult, ssl_context: ssl.SSLContext | None, connect_timeout: float
+    ) -> None:
+        self._url = httpcore2.URL(url.geturl())
+        self._host = (b"host", url.netloc.encode())
+        self._where = url.netloc
+        self._extensions = {"timeout": {"connect": connect_timeout}}
+        if ssl_context is None and url.scheme == "https":
+            ssl_context = httpcore2.default_ssl_context()
+        self._ssl_context = ssl_context
+        self._proxy = None
+        if proxy := _environment_proxy(url):
+            place = proxy.netloc.rpartition("@")[2]
+            login = unquote(proxy.username or "").encode(), unquote(proxy.password or "").encode()
+            self._proxy = httpcore2.Proxy(f"{proxy.scheme}://{place}", login if login[0] else None)
+            self._where += f" through the proxy {place}"
+        self._backend = Backend()
+        self._idle: deque[tuple[float, httpcore2.AsyncConnectionPool]] = deque()
+        self._busy: set[httpcore2.AsyncConnectionPool] = set()
+
+    async def post(self, headers: Headers, body: bytes, receiver: Receiver) -> None:
+        while self._idle and self._idle[0][0] < trio.current_time():
+            await self._idle.popleft()[1].aclose()
+        if self._idle:
+            pool = self._idle.pop()[1]
+        else:
+            pool = httpcore2.AsyncConnectionPool(
+                self._ssl_context, self._proxy, network_backend=self._backend
+            )
+        request = httpcore2.Request(
+            b"POST",
+            self._url,
+            headers=[self._host, *headers, (b"content-length", b"%d" % len(body))],
+            content=body,
+            extensions=self._extensions,
+        )
+        self._busy.add(pool)
+        try:
+            response = await pool.handle_async_request(request)
+            chunks = cast(
+                AsyncGenerator[bytes], aiter(cast(AsyncGenerator[bytes], response.stream))
+            )
+            try:
+                receiver.start(response.status, response.headers)
+                feed = receiver.feed
+                async for chunk in chunks:
+                    feed(chunk)
+            finally:
+                await chunks.aclose()
+                await response.aclose()
+        except BaseException as error:
+            await pool.aclose()
+            if isinstance(error, _FAULTS):
+                raise _fault(error, self._where) from None
+            raise
+        else:
+            if pool in self._busy:
+                self._idle.append((trio.current_time() + _KEEP_ALIVE, pool))
+        finally:
+            self._busy.discard(pool)
+
+    async def aclose(self) -> None:
+        pools = [*self._busy, *(pool for _, pool in self._idle)]
+        self._busy.clear()
+        self._idle.clear()
+        for pool in pools:
+            await pool.aclose()
+
+
+class BorrowedTransport:
+    """The application's own httpx2 transport, which stays the application's to close."""
+
+    def __init__(
+        self, url: SplitResult, transport: "httpx2.AsyncBaseTransport", connect_timeout: float
+    ) -> None:
+        import httpx2
+
+        if not isinstance(transport, httpx2.AsyncBaseTransport):
+            raise TypeError("transport must be an httpx2.AsyncBaseTransport")
+        self._url = url
+        self._transport = transport
+        self._connect_timeout = connect_timeout
+
+    async def post(self, headers: Headers, body: bytes, receiver: Receiver) -> None:
+        import httpx2
+
+        await trio.lowlevel.checkpoint()  # A mock transport has none.
+        timeouts = {"timeout": {"connect": self._connect_timeout}}
+        request = httpx2.Request(
+            "POST", self._url.geturl(), headers=headers, content=body, extensions=timeouts
+        )
+        try:
+            response = await self._transport.handle_async_request(request)
+            chunks = response.aiter_bytes()
+            try:
+                receiver.start(response.status_code, response.headers.raw)
+                async for chunk in chunks:
+                    receiver.feed(chunk)
+                    await trio.lowlevel.checkpoint_if_cancelled()
+            finally:
+                # The connection must be given up even if the request was cancelled.
+                with trio.move_on_after(5, shield=True):
+                    await chunks.aclose()
+                    await response.aclose()
+        except (httpx2.RequestError, OSError) as error:
+            raise _fault(error, self._url.netloc) from None
+
+    async def aclose(self) -> None:
+        pass
