@@ -12,6 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from .scenes import connect
+
 PASSWORD = "s3cret-passw0rd"
 CACHE = Path(os.environ.get("TRIO_AGENT_CACHE") or Path.home() / ".cache/trio-agent")
 
@@ -85,11 +87,28 @@ class Server:
         finally:
             signal_each(pids, signal.SIGCONT)
 
-    def new_database(self, options=""):
-        import psycopg
+    @contextlib.contextmanager
+    def stopped(self):
+        self.stop()
+        try:
+            yield
+        finally:
+            self.start()
 
+    @contextlib.contextmanager
+    def out_of_room(self):
+        """Make every write to a file fail. The server gives up, and is started again afterwards."""
+        for pid in self.pids():
+            subprocess.run(["prlimit", "--fsize=0", "--core=0", f"--pid={pid}"], **self.user)
+        try:
+            yield
+        finally:
+            self.stop()
+            self.start()
+
+    def new_database(self, options=""):
         name = f"test{next(self.numbers)}"
-        with psycopg.connect(self.url(), autocommit=True) as connection:
+        with connect(self.url()) as connection:
             connection.execute(f"CREATE DATABASE {name} {options}")
         return self.url(name)
 

@@ -14,3 +14,4 @@ from ._follow import (
 )
 from ._memory import MemoryStore as MemoryStore
 from ._open import open_store as open_store
+from ._recover import recover_runs as recover_runs

@@ -36,7 +36,7 @@ def _database(url: str, timeout: float) -> Database:
         from ._postgres import Postgres
 
         return Postgres(url, timeout)
-    if not url.startswith("sqlite:///"):
+    if not url.startswith("sqlite:///") or "\0" in url:
         raise ValueError(
             "a store's URL must look like 'sqlite:///runs.db', 'sqlite:////absolute/runs.db' or "
             "'postgresql://user:password@host/database'"

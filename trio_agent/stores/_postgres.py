@@ -40,6 +40,7 @@ _DIALECT = Dialect(
 _PARAMETER = re.compile(r":(\w+)")
 _SETUP_LOCK = int.from_bytes(b"trioagnt")
 _RECONNECT_EVERY = 0.5
+_LOCK_TIMEOUT_MS = 250  # then the store tries again, without the commits that were cancelled
 
 # A batch is one call to a function: one round trip, and a client that freezes holds no lock. The
 # runs are locked first, in one order, so that each later statement sees them as they will stay.
@@ -107,6 +108,7 @@ class Postgres:
     def _configure(self, connection: psycopg.Connection[Any]) -> None:
         connection.execute(
             f"""SET statement_timeout = {self._timeout_ms};
+            SET lock_timeout = {_LOCK_TIMEOUT_MS};
             SET idle_in_transaction_session_timeout = {self._timeout_ms};
             SET default_transaction_isolation = 'read committed';
             SELECT set_config('synchronous_commit', 'on', false)

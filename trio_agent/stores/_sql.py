@@ -1,7 +1,6 @@
 """The store on any SQL database: one thread commits in groups, and a few more read."""
 
 import builtins
-import functools
 import itertools
 import json
 import os
@@ -55,6 +54,7 @@ class SqlStore(Store):
         self.lease = lease
         self.timeout = timeout
         self._database = database
+        self._writing: Sequence[Job] = ()
         self._writer = Workers("trio-agent store writer", 1, self._write, _count_batch)
         self._readers = Workers("trio-agent store reader", READERS, _call)
 
@@ -84,15 +84,28 @@ class SqlStore(Store):
         stamp = int.from_bytes(os.urandom(8), signed=True)  # the same for every attempt
 
         def attempt(jobs: list[Job]) -> None:
-            rows = [job.request for job in jobs]
-            refused = {run_id for (run_id,) in self._database.apply(rows, self.lease, stamp)}
+            rows, self._writing = [job.request for job in jobs], jobs
+            try:
+                refused = {run_id for (run_id,) in self._database.apply(rows, self.lease, stamp)}
+            finally:
+                self._writing = ()
             for job in jobs:
                 job.result = job.request.id not in refused
 
         _persist(attempt, jobs)
 
     async def _query(self, statement: str, **parameters: Any) -> builtins.list[Any]:
-        query = functools.partial(self._database.query, statement, parameters)
+        def query() -> list[Any]:
+            # A cancelled commit may yet be applied. Whoever asks about its run must learn which.
+            if any(
+                job.abandoned and job.request.id == parameters.get("id") for job in self._writing
+            ):
+                raise Unavailable(
+                    "the database did not answer an earlier commit to this run: check that it is "
+                    "up and not overloaded, then try again"
+                )
+            return self._database.query(statement, parameters)
+
         rows: list[Any] = await self._readers.run(query, self.timeout)
         return rows
 
@@ -110,8 +123,8 @@ class SqlStore(Store):
                 CASE WHEN j.length IS NULL OR j.length = r.length THEN r.about END
             FROM trio_agent_runs AS r
             LEFT JOIN trio_agent_journal AS j ON j.run = r.number AND j.length > :start
-            WHERE r.{column} = :value ORDER BY r.turn, j.length""",
-            value=key(value),
+            WHERE r.{column} = :{column} ORDER BY r.turn, j.length""",
+            **{column: key(value)},
             start=start,
         )
         return [_journal([*run], start) for _, run in itertools.groupby(rows, lambda row: row[0])]
@@ -193,10 +206,11 @@ def _persist(attempt: Callable[[list[Job]], None], jobs: list[Job]) -> None:
             return
         except (Unavailable, StoreError) as error:
             lasting, now = isinstance(error, StoreError), time.monotonic()
-            failed = [job for job in jobs if lasting or job.give_up_at <= now]
-            for job in failed:
-                job.error = StoreError(str(error))
-            finish(failed)
+            for job in jobs:
+                job.setback = str(error)
+                if lasting or job.give_up_at <= now:
+                    job.error = StoreError(job.setback)
+            finish([job for job in jobs if job.error])
             time.sleep(_RETRY_PAUSE)
 
 

@@ -21,6 +21,7 @@ class Job:
     token: trio.lowlevel.TrioToken = attrs.Factory(trio.lowlevel.current_trio_token)
     done: trio.Event = attrs.Factory(trio.Event)
     abandoned: bool = False
+    setback: str | None = None  # why the latest attempt failed
     result: Any = None
     error: Exception | None = None
 
@@ -66,7 +67,8 @@ class Workers:
             job.abandoned = True
         if not job.done.is_set():
             raise StoreError(
-                f"the database did not answer within the store's timeout of {seconds:g} s: "
+                job.setback
+                or f"the database did not answer within the store's timeout of {seconds:g} s: "
                 "check that it is up and not overloaded, then try again"
             )
         if job.error is not None:

@@ -1,0 +1,111 @@
+"""Pausing, saving and conversations, in every store."""
+
+import pytest
+import trio
+
+from trio_agent import RunConflictError, ToolCall, define_tool
+from trio_agent.testing import ScriptedClient
+
+from .scenes import agent_with, calling, counted, results
+
+
+@pytest.fixture
+async def store(opener):
+    async with opener() as store:
+        yield store
+
+
+def texts(messages):
+    return [message.text for message in messages]
+
+
+async def test_one_stored_pause_lists_all_three_calls(store):
+    ran, client = [], calling("pay pay pay")
+    agent = agent_with(counted("pay", ran, require_approval=True))
+    await agent.run("go", client=client, store=store, metadata={"team": "a"})
+    [summary] = await store.list(status="waiting_for_human", metadata={"team": "a"})
+    waiting = [each.call.id for each in (await store.load(summary.id)).pause.pending_tool_calls]
+    assert (waiting, ran) == (["0.0", "0.1", "0.2"], [])
+    run = await agent.continue_run(summary.id, client=client, store=store, approvals=waiting)
+    assert (run.output, ran) == ("done", waiting)
+
+
+async def test_rejecting_a_gated_call_does_not_run_the_free_one_again(store):
+    ran, client = [], calling("gated free")
+    agent = agent_with(counted("gated", ran, require_approval=True), counted("free", ran))
+    run = await agent.run("go", client=client, store=store)
+    run = await agent.continue_run(run.id, client=client, store=store, rejections={"0.0": "no"})
+    assert results(run) == [("rejected", None), ("completed", "free ran")]
+    assert ran == ["0.1"]
+
+
+async def test_a_call_is_committed_as_started_before_its_tool_runs(store):
+    async def look(input):
+        return b"call_started" in (await store.read("r")).entries[-1]
+
+    agent = agent_with(define_tool(id="look", execute=look))
+    run = await agent.run("go", client=calling("look"), store=store, run_id="r")
+    assert results(run) == [("completed", True)]
+
+
+async def test_a_nul_is_the_same_after_a_save_and_a_load(store):
+    text = "a\0b"
+    agent = agent_with(define_tool(id="echo", execute=lambda input: text))
+    client = ScriptedClient([ToolCall("c", "echo", "{}")], text)
+    names = {"run_id": text, "conversation": text, "metadata": {text: text}, "state": text}
+    run = await agent.run(text, client=client, store=store, **names)
+    loaded = await store.load(text)
+    assert loaded == run
+    assert texts(loaded.messages) == [text, "", text, text]
+
+
+async def test_a_run_id_is_used_once(store):
+    first = await agent_with().run("go", client=calling(), store=store, run_id="r")
+    with pytest.raises(RunConflictError, match="exists already"):
+        await agent_with().run("again", client=ScriptedClient(), store=store, run_id="r")
+    assert await store.load("r") == first
+
+
+async def test_deleting_a_run_stops_its_owner(store):
+    ran = []
+    agent = agent_with(counted("delete", ran, lambda: store.delete("r")))
+    with pytest.raises(RunConflictError):
+        await agent.run("go", client=calling("delete", "delete"), store=store, run_id="r")
+    assert (ran, await store.load("r")) == (["0.0"], None)
+
+
+async def test_a_conversation_goes_on_from_its_history_and_stores_it_once(store):
+    client, runs = ScriptedClient("A1", "A2", "A3"), []
+    for question in "Q1", "Q2", "Q3":
+        runs.append(await agent_with().run(question, client=client, store=store, conversation="c"))
+    assert texts(client.requests[-1].messages) == ["Q1", "A1", "Q2", "A2", "Q3"]
+    assert texts((await store.load(runs[1].id)).messages) == ["Q1", "A1", "Q2", "A2"]
+    stored = b"".join(e for run in await store.read_conversation("c") for e in run.entries)
+    assert (stored.count(b"Q1"), stored.count(b"A1")) == (1, 1)
+
+
+async def test_two_runs_cannot_interleave_in_a_conversation(store):
+    async def interrupt():
+        with pytest.raises(RunConflictError, match="conversation 'c'"):
+            await agent.run("me too", client=ScriptedClient(), store=store, conversation="c")
+
+    agent = agent_with(counted("slow", [], interrupt))
+    run = await agent.run("go", client=calling("slow"), store=store, conversation="c")
+    assert results(run) == [("completed", "slow ran")]
+    assert len(await store.list()) == 1
+
+
+async def test_a_new_message_closes_a_cancelled_call_and_retires_its_run(store):
+    async def cancel():
+        scope.cancel()
+        await trio.sleep_forever()
+
+    agent, client = agent_with(counted("slow", [], cancel)), ScriptedClient("ok")
+    with trio.CancelScope() as scope:
+        await agent.run("go", client=calling("slow"), store=store, conversation="c", run_id="r")
+    await agent.run("never mind", client=client, store=store, conversation="c")
+    _, _, result, question = client.requests[0].messages
+    assert (result.tool_call_id, result.is_error, question.text) == ("0.0", True, "never mind")
+    assert "interrupted" in result.text.lower()
+    with pytest.raises(RunConflictError, match="conversation"):
+        await agent.continue_run("r", client=client, store=store, reruns=["0.0"])
