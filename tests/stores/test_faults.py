@@ -325,3 +325,31 @@ async def test_postgres_defaults_cannot_weaken_the_store(postgres):
         assert await store._query("SHOW synchronous_commit") == [("on",)]
         await agent_with().run("\U0001f600", client=calling(), store=store, run_id="\U0001f600")
         assert (await store.load("\U0001f600")).messages[0].text == "\U0001f600"
+
+
+async def test_event_loops_in_several_threads_can_share_a_store(opener):
+    async def write(run_id):
+        for position in range(20):
+            await store.commit(append(run_id, position))
+
+    async with opener() as store:
+        async with trio.open_nursery() as nursery:
+            for run_id in "abcd":
+                nursery.start_soon(trio.to_thread.run_sync, trio.run, write, run_id)
+        assert [len((await store.read(run_id)).entries) for run_id in "abcd"] == [20] * 4
+
+
+@server
+async def test_schemas_keep_stores_apart_and_later_use_needs_no_right_to_create(postgres):
+    url = postgres.new_database()
+    in_schema = url + "?options=-csearch_path%3Dagents"
+    with connect(url) as connection:
+        connection.execute("CREATE SCHEMA agents; CREATE ROLE plain")
+        async with open_store(url) as public, open_store(in_schema):
+            await public.commit(append("r"))
+        connection.execute(
+            "GRANT USAGE ON SCHEMA agents TO plain;"
+            "GRANT ALL ON ALL TABLES IN SCHEMA agents TO plain"
+        )
+    async with open_store(in_schema + "%20-crole%3Dplain") as store:
+        await run_despite(store, None)
