@@ -1,73 +1,33 @@
 """Making Python values out of JSON that has already passed its schema.
 
-A *target* says what to make: `Any` for the JSON as it is, a `Step`, or a collection of targets
-such as `list[Step(...)]`, which cattrs builds. cattrs is never shown a bare `str`, `bool` or
-union, since it would coerce to those.
+Where a builder is `None`, the JSON is the value. cattrs makes the collections, but is never shown
+a `str`, a `bool` or a union, since it would coerce to those.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
-import attrs
+import functools
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from .schema import Invalid, json_path, reason, show
 
+if TYPE_CHECKING:
+    import cattrs
+
 Build = Callable[[Any], Any]
-
-
-@attrs.frozen(eq=False)
-class Step:
-    """A target that is made by calling `build`."""
-
-    build: Build
 
 
 class Misfit(Exception):
     """A value that could not be built. `path` grows as this passes outwards."""
 
-    def __init__(self, complaint: str, path: list[str | int], cause: BaseException | None) -> None:
-        self.complaint, self.path, self.cause = complaint, path, cause
+    def __init__(self, complaint: str, cause: BaseException | None = None) -> None:
+        self.complaint, self.cause = complaint, cause
+        self.path: list[str | int] = []
+        self.item: object = None  # what the collection around it was building
 
 
-def builder(target: Any) -> Build:
-    """The function that makes `target`. It raises `Misfit`."""
-    if target is Any:
-        return lambda value: value
-    if isinstance(target, Step):
-        return target.build
-    hook: Callable[[Any, Any], Any] | None = None
-
-    def build(value: Any) -> Any:
-        nonlocal hook
-        hook = hook or _collection_hook(target)
-        try:
-            return hook(value, target)
-        except Exception as error:
-            raise _first_misfit(error) from None
-
-    return build
-
-
-def _collection_hook(target: Any) -> Callable[[Any, Any], Any]:
-    import cattrs
-
-    converter = cattrs.Converter()
-    converter.register_structure_hook_func(
-        lambda each: isinstance(each, Step), lambda value, step: step.build(value)
-    )
-    return converter.get_structure_hook(target)
-
-
-def _first_misfit(error: BaseException) -> Misfit:
-    """Read the place of the first failure out of the groups that cattrs raises."""
-    path = []
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
-        notes = vars(error).pop("__notes__", ())
-        path += [note.index for note in notes if isinstance(note.index, int | str)]
-    if isinstance(error, Misfit):
-        return Misfit(error.complaint, path + error.path, error.cause)
-    return Misfit(reason(error), path, error)
+def unchanged(value: Any) -> Any:
+    return value
 
 
 def reporting(build: Build) -> Build:
@@ -84,60 +44,121 @@ def reporting(build: Build) -> Build:
     return run
 
 
-def parsed(parse: Build, expected: str) -> Step:
+def parsed(parse: Build, expected: str) -> Build:
     """A scalar, such as a date, that `parse` may yet refuse."""
 
     def build(value: Any) -> Any:
         try:
             return parse(value)
         except (ValueError, ArithmeticError) as error:
-            raise Misfit(f"expected {expected}, got {show(value)}", [], error) from None
+            raise Misfit(f"expected {expected}, got {show(value)}", error) from None
 
-    return Step(build)
+    return build
 
 
-def properties(targets: Mapping[str, Any]) -> Build:
-    """A new dict, with each property that is present built by its own target."""
-    builds = [(name, builder(target)) for name, target in targets.items() if target is not Any]
+integer = parsed(int, "an integer")
+number = parsed(float, "a number that fits a float")
+_LEAVES_ALONE = {integer: {int}, number: {float}}
 
-    def build(value: dict[str, Any]) -> dict[str, Any]:
+
+def _are_built(items: Iterable[Any], build: Build | None) -> bool:
+    """Whether `build` has nothing to do, which spares most collections of numbers any work."""
+    if build is None:
+        return True
+    return build in _LEAVES_ALONE and _LEAVES_ALONE[build].issuperset(map(type, items))
+
+
+def array(cls: Any, build_item: Build | None) -> Build:
+    """A list, set, frozenset, deque or tuple, with items of one type."""
+    hint = types.GenericAlias(cls, (_Item, ...) if cls is tuple else _Item)
+    converter = functools.cache(lambda: _converter(None, build_item))
+
+    def build(items: list[Any]) -> Any:
+        try:
+            if _are_built(items, build_item):
+                return cls(items)
+            return converter().structure(items, hint)
+        except Misfit as misfit:
+            misfit.path.insert(0, next(i for i, item in enumerate(items) if item is misfit.item))
+            raise
+        except TypeError as error:
+            raise Misfit(f"expected items that a set can hold, got {show(items)}", error) from None
+
+    return build
+
+
+def mapping(build_key: Build | None, build_value: Build | None) -> Build:
+    converter = functools.cache(lambda: _converter(build_key, build_value))
+
+    def build(data: dict[str, Any]) -> Any:
+        if build_key is None and _are_built(data.values(), build_value):
+            return data
+        try:
+            built = converter().structure(data, dict[_Key, _Item])
+        except Misfit as misfit:
+            item = misfit.item
+            misfit.path.insert(0, next(k for k, v in data.items() if k is item or v is item))
+            raise
+        if len(built) < len(data):
+            raise Misfit(f"expected keys that all differ once read, got {show(list(data))}")
+        return built
+
+    return build
+
+
+class _Key:
+    """Stands, in a hint for cattrs, for whatever a mapping's keys are."""
+
+
+class _Item:
+    """Stands, in a hint for cattrs, for whatever a collection holds."""
+
+
+def _converter(build_key: Build | None, build_item: Build | None) -> "cattrs.BaseConverter":
+    import cattrs
+
+    def hook(build: Build, item: Any, _: type) -> Any:
+        try:
+            return build(item)
+        except Misfit as misfit:
+            misfit.item = item
+            raise
+
+    # Detailed validation would go on after a failure, and keep an exception for every item.
+    converter = cattrs.BaseConverter(detailed_validation=False)
+    for cls, build in ((_Key, build_key), (_Item, build_item)):
+        converter.register_structure_hook(cls, functools.partial(hook, build or unchanged))
+    return converter
+
+
+def parts(builds: Mapping[Any, Build | None]) -> Build:
+    """A copy of an object or array, with each part that is present built in its own way."""
+    needed = [(place, build) for place, build in builds.items() if build is not None]
+
+    def build(value: Any) -> Any:
         built = value.copy()
-        for name, build_one in builds:
-            if name in built:
+        present = value if type(value) is dict else range(len(value))
+        for place, build_part in needed:
+            if place in present:
                 try:
-                    built[name] = build_one(built[name])
+                    built[place] = build_part(value[place])
                 except Misfit as misfit:
-                    misfit.path.insert(0, name)
+                    misfit.path.insert(0, place)
                     raise
         return built
 
     return build
 
 
-def instance(cls: type, arguments: Build, keywords: Mapping[str, str]) -> Step:
-    """An instance of `cls`, whose validators may refuse what `arguments` makes."""
+def instance(name: str, build_parts: Build, construct: Build) -> Build:
+    """An instance of a class, whose own validators may refuse its parts."""
 
     def build(value: Any) -> Any:
-        built = arguments(value)
+        built = build_parts(value)
         try:
-            return cls(**{keywords[name]: each for name, each in built.items()})
+            return construct(built)
         except Exception as error:
-            complaint = f"expected a valid {cls.__name__} ({reason(error)}), got {show(value)}"
-            raise Misfit(complaint, [], error) from None
+            complaint = f"expected a valid {name} ({reason(error)}), got {show(value)}"
+            raise Misfit(complaint, error) from None
 
-    return Step(build)
-
-
-def first_fit(members: Callable[[Any], list[Build]]) -> Step:
-    """A union: the first of the `members` that a value matches which can be built from it."""
-
-    def build(value: Any) -> Any:
-        misfits = []
-        for build_member in members(value):
-            try:
-                return build_member(value)
-            except Misfit as misfit:
-                misfits.append(misfit)
-        raise misfits[0]
-
-    return Step(build)
+    return build

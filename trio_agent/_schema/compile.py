@@ -70,11 +70,14 @@ def _guard(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def _unwrap(safe_parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def validate(value: Any) -> Any:
         outcome = safe_parse(value)
-        if not _part(outcome, "success", False):
+        try:
+            if _part(outcome, "success", False) is True:
+                return _part(outcome, "data", value)
             error = _part(outcome, "error", None)
-            why = "safe_parse() did not report success" if error is None else reason(error)
-            raise Invalid(f"$: {why}") from (error if isinstance(error, BaseException) else None)
-        return _part(outcome, "data", value)
+        except Exception as unreadable:
+            error = unreadable
+        why = "safe_parse() did not report success" if error is None else reason(error)
+        raise Invalid(f"$: {why}") from (error if isinstance(error, BaseException) else None)
 
     return validate
 

@@ -20,18 +20,32 @@ _ONLY_2020 = frozenset({
     "maxContains", "minContains", "prefixItems", "unevaluatedItems", "unevaluatedProperties",
 })  # fmt: skip
 
+# fastjsonschema writes Python, which allows only so many nested blocks, and is slow to compile.
+_MAX_DEPTH = 6
+_MAX_WIDTH = 50
+
+
+def located(schema: object) -> Iterator[tuple[str, dict[str, Any]]]:
+    """`schema` and each schema inside it, except the boolean ones, with their JSON pointers."""
+    pending = [("#", schema)]
+    while pending:
+        pointer, each = pending.pop()
+        if type(each) is not dict:
+            continue
+        yield pointer, each
+        for keyword, value in each.items():
+            if keyword in _HOLD_SCHEMAS and type(value) is list:
+                pending += [(f"{pointer}/{keyword}/{i}", inner) for i, inner in enumerate(value)]
+            elif keyword in _HOLD_SCHEMAS:
+                pending.append((f"{pointer}/{keyword}", value))
+            elif keyword in _NAME_SCHEMAS and type(value) is dict:
+                for name, inner in value.items():
+                    step = name.replace("~", "~0").replace("/", "~1")
+                    pending.append((f"{pointer}/{keyword}/{step}", inner))
+
 
 def subschemas(schema: object) -> Iterator[dict[str, Any]]:
-    """`schema` and each schema inside it, except the boolean ones."""
-    pending = [schema]
-    while pending:
-        if type(each := pending.pop()) is dict:
-            yield each
-            for keyword, value in each.items():
-                if keyword in _HOLD_SCHEMAS:
-                    pending += value if type(value) is list else [value]
-                elif keyword in _NAME_SCHEMAS and type(value) is dict:
-                    pending += value.values()
+    return (each for _, each in located(schema))
 
 
 def is_draft_7(schema: dict[str, Any]) -> bool:
@@ -57,15 +71,14 @@ def is_simple(schema: object, depth: int = 0) -> bool:
     """
     if type(schema) is not dict:
         return type(schema) is bool
-    # The generated code opens a block for each level, and Python allows only so many.
-    if depth > 8:
+    if depth > _MAX_DEPTH:
         return False
     for keyword, value in schema.items():
         if (fits := _SIMPLE_VALUES.get(keyword)) is not None:
             if not fits(value):
                 return False
         elif keyword == "properties":
-            if type(value) is not dict:
+            if type(value) is not dict or len(value) > _MAX_WIDTH:
                 return False
             for name, each in value.items():
                 if not (_is_name(name) and is_simple(each, depth + 1)):
@@ -78,6 +91,9 @@ def is_simple(schema: object, depth: int = 0) -> bool:
                 return False
         else:
             return False
+    # With these, fastjsonschema refuses to compile a required name that is not among "properties".
+    if schema.get("additionalProperties") in (False, {}):
+        return all(name in schema.get("properties", ()) for name in schema.get("required", ()))
     return True
 
 
@@ -119,9 +135,8 @@ def _is_type(value: object) -> bool:
 _SIMPLE_VALUES: dict[str, Callable[[Any], bool]] = {
     "type": _is_type,
     "required": lambda names: _are_distinct(names, _is_name),
-    "const": _is_constant,
     "enum": lambda all_: (
-        type(all_) is list and 0 < len(all_) <= 50 and all(map(_is_constant, all_))
+        type(all_) is list and 0 < len(all_) <= _MAX_WIDTH and all(map(_is_constant, all_))
     ),
     "default": lambda value: True,
     "examples": lambda values: type(values) is list,

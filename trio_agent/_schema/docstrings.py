@@ -3,21 +3,51 @@
 import inspect
 import re
 
-_SECTION = re.compile(
-    r"^(?:(?:Args|Arguments|Parameters|Params):[ \t]*$"  # Google
-    r"|(?:Args|Arguments|Parameters|Params|Other Parameters)[ \t]*\n-{3,}"  # NumPy
-    r"|:(?:param|parameter|arg|argument|key|keyword|type)\s)",  # Sphinx
+# docstring-parser reads each section. They are found here because it cannot give back the rest
+# as it was written, and drops any text that follows a section.
+_INDENTED = r"(?:\n+(?P=margin)[ \t]+\S.*)"
+_SECTIONS = re.compile(
+    r"^(?P<margin>[ \t]*)(?:"
+    # Google's, whose entries lose their indent if the heading is the docstring's first line
+    r"(?:Keyword )?(?:Args|Arguments|Parameters|Params):[ \t]*"
+    rf"(?P<google>{_INDENTED}+|(?:\n.+)+)"
+    # NumPy's, which last until the next underlined heading, or a paragraph that is no entry
+    r"|(?:Other )?(?:Parameters|Params|Arguments|Args)[ \t]*\n[ \t]*-{3,}[ \t]*"
+    rf"(?P<numpy>(?:{_INDENTED}|\n+(?P=margin)[\w*]+(?:, *[\w*]+)*(?: *:.*)?$(?!\n[ \t]*---))+)"
+    # Sphinx's, which are single fields
+    rf"|(?P<sphinx>:(?:param|parameter|arg|argument|key|keyword|type) [^:\n]+:.*{_INDENTED}*))",
     re.MULTILINE,
 )
 
 
 def split_docstring(docstring: str | None) -> tuple[str, dict[str, str]]:
     """The text without its parameter sections, and the description of each parameter."""
-    text = inspect.cleandoc(docstring or "")
-    if not _SECTION.search(text):
-        return text, {}
-    import docstring_parser
+    described: dict[str, str] = {}
 
-    parsed = docstring_parser.parse(text)
-    described = {each.arg_name: each.description or "" for each in parsed.params}
-    return (parsed.description or "").strip(), described
+    def take(found: re.Match[str]) -> str:
+        entries = _read_section(found)
+        described.update((name, text) for name, text in entries or () if text)
+        return found[0] if entries is None else ""
+
+    rest = _SECTIONS.sub(take, inspect.cleandoc(docstring or ""))
+    return re.sub(r"\n{3,}", "\n\n", rest).strip(), described
+
+
+def _read_section(found: re.Match[str]) -> list[tuple[str, str]] | None:
+    from docstring_parser import ParseError, google, numpydoc, rest
+
+    try:
+        if found["google"]:
+            lines = inspect.cleandoc(found["google"]).splitlines()
+            parsed = google.parse("\n    ".join(["\nArgs:", *lines]))
+        elif found["numpy"]:
+            parsed = numpydoc.parse("\nParameters\n----------\n" + inspect.cleandoc(found["numpy"]))
+        else:
+            parsed = rest.parse(found["sphinx"])
+    except ParseError:
+        return None
+    return [
+        (name.strip(), " ".join((each.description or "").split()))
+        for each in parsed.params
+        for name in each.arg_name.split(",")
+    ]

@@ -1,11 +1,29 @@
-"""Wording a refusal by jsonschema-rs: where, what was expected, and what came."""
+"""Wording a refusal: where, what was expected, and what came.
 
+Asked why a union failed, jsonschema-rs collects every error of every member: seconds for a long
+array, and twice as long for each level of a recursive type. So it is given a schema in which each
+union fails with a bare mark, and the members are looked into here, within a budget.
+"""
+
+import functools
+import urllib.parse
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from .schema import clip, json_path, reason, show
+import attrs
+
+from .._core.jsontext import encode
+from .dialect import located
+from .schema import clip, json_path, show
+from .values import to_json
 
 if TYPE_CHECKING:
-    from jsonschema_rs import ValidationError
+    from jsonschema_rs import ValidationError, ValidatorMap
+
+_MARK = "trio-agent:union"
+_SMALL = 4_000  # bytes of JSON, up to which all of a member's errors are listed, not the first
+_BUDGET = 4_000_000  # bytes of JSON to look through for one message
+_MAX_PLACES = 3
 
 _EXPECTED = {
     "const": "{}",
@@ -25,64 +43,138 @@ _EXPECTED = {
     "pattern": "a string that matches {}",
     "not": "a value that does not match {}",
     "required": "the required property {}",
-    "additionalProperties": "an object without {}",
-    "unevaluatedProperties": "an object without {}",
+    "additionalProperties": "no additional properties such as {}",
+    "unevaluatedProperties": "no additional properties such as {}",
+    "unevaluatedItems": "no further items",
     "uniqueItems": "items that all differ",
+    "contains": 'as many matching items as "contains" asks for',
     "falseSchema": "no value here",
 }
 
 
-def explain(error: Exception, value: Any) -> str:
-    """The message for an exception that came of validating `value`."""
-    from jsonschema_rs import ValidationError
+@attrs.frozen
+class _Fault:
+    path: tuple[str | int, ...]
+    keyword: str
+    detail: Any
+    value: Any
+    union: int | None = None
 
-    if not isinstance(error, ValidationError):
-        return f"$: cannot be validated: {reason(error)}"
-    causes = _causes(error)
-    by_place: dict[str, list[ValidationError]] = {}
-    for cause in causes:
-        by_place.setdefault(json_path(cause.instance_path), []).append(cause)
-    return "; or ".join(
-        f"{place}: {_complaint(errors)}" for place, errors in list(by_place.items())[:3]
+    @classmethod
+    def of(cls, error: "ValidationError", base: tuple[str | int, ...]) -> "_Fault":
+        keyword, detail = error.kind.name, next(iter(error.kind.as_dict().values()), None)
+        path = (*base, *error.instance_path)
+        if keyword == "const" and isinstance(detail, dict) and _MARK in detail:
+            return cls(path, detail["keyword"], None, error.instance, detail[_MARK])
+        return cls(path, keyword, detail, error.instance)
+
+    @property
+    def expected(self) -> str:
+        if self.keyword == "type":
+            return " or ".join(self.detail)
+        if self.keyword == "propertyNames":
+            return f"property names of the kind in the schema, unlike {show(self.detail.instance)}"
+        if self.keyword in _EXPECTED:
+            return _EXPECTED[self.keyword].format(show(self.detail, 500))
+        if self.keyword == "oneOf":
+            return 'a value that matches exactly one schema of "oneOf"'
+        return f'a value that satisfies "{self.keyword}"'
+
+
+class Explainer:
+    """Says why values that are known to be invalid are so. `schema` names its draft."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        self._schema = to_json(schema)
+        self._unions = _mark_unions(self._schema)
+
+    def explain(self, value: Any) -> str:
+        try:
+            faults = self._causes(self._faults("#", value, (), every=False))
+        except (KeyError, ValueError):
+            faults = []  # a reference that marking has broken: the verdict stands regardless
+        places: dict[tuple[str | int, ...], list[_Fault]] = {}
+        for fault in faults:
+            places.setdefault(fault.path, []).append(fault)
+        complaints = []
+        for path, here in list(places.items())[:_MAX_PLACES]:
+            expected = clip(" or ".join(dict.fromkeys(fault.expected for fault in here)), 700)
+            complaints.append(f"{json_path(path)}: expected {expected}, got {show(here[0].value)}")
+        return "; or ".join(complaints) or f"$: expected a match for the schema, got {show(value)}"
+
+    def _causes(self, faults: list[_Fault]) -> list[_Fault]:
+        """Replace each failed union with the faults of the members that came nearest."""
+        pending, causes, seen, budget = deque(faults), [], set(), _BUDGET
+        while pending:
+            fault = pending.popleft()
+            if fault.union is None or budget <= 0:
+                causes.append(fault)
+            elif (fault.union, fault.path) not in seen:
+                seen.add((fault.union, fault.path))
+                size = len(encode(fault.value))
+                members = [
+                    self._faults(pointer, fault.value, fault.path, every=size <= _SMALL)
+                    for pointer in self._unions[fault.union]
+                ]
+                budget -= max(size, _SMALL) * len(members)
+                if all(members):
+                    best = max(_nearness(each, fault) for each in members)
+                    pending += [each[0] for each in members if _nearness(each, fault) == best]
+                else:
+                    causes.append(fault)  # a oneOf with several matches
+        return causes
+
+    @functools.cached_property
+    def _validators(self) -> "ValidatorMap":
+        import jsonschema_rs
+
+        return jsonschema_rs.validator_map_for(self._schema, validate_formats=False, offline=True)
+
+    def _faults(
+        self, pointer: str, value: Any, path: tuple[str | int, ...], *, every: bool
+    ) -> list[_Fault]:
+        import jsonschema_rs
+
+        validator = self._validators[pointer]
+        if every:
+            return [_Fault.of(each, path) for each in validator.iter_errors(value)]
+        try:
+            validator.validate(value)
+        except jsonschema_rs.ValidationError as error:
+            return [_Fault.of(error, path)]
+        return []
+
+
+def _nearness(faults: list[_Fault], union: _Fault) -> tuple[bool, bool, int]:
+    """A member of another type, or with another tag, is not the one that was meant."""
+    wrong_type = any(f.keyword == "type" and f.path == union.path for f in faults)
+    wrong_tag = any(
+        len(f.path) == len(union.path) + 1
+        and (f.keyword == "const" or (f.keyword == "enum" and len(f.detail) == 1))
+        for f in faults
     )
+    return not wrong_type, not wrong_tag, -len(faults)
 
 
-def _causes(error: "ValidationError") -> "list[ValidationError]":
-    """Errors of which one must be put right. For a union, those of its nearest members."""
-    members = getattr(error.kind, "context", None)
-    if not members or not all(members):
-        return [error]
-
-    def nearness(errors: "list[ValidationError]") -> tuple[bool, bool, int]:
-        """A member of another type, or with another tag, is not what was meant."""
-        return (
-            not any(
-                e.kind.name == "type" and e.instance_path == error.instance_path for e in errors
-            ),
-            not any(
-                e.kind.name == "const" and e.instance_path != error.instance_path for e in errors
-            ),
-            -len(errors),
-        )
-
-    best = max(map(nearness, members))
-    return [cause for each in members if nearness(each) == best for cause in _causes(each[0])]
-
-
-def _complaint(errors: "list[ValidationError]") -> str:
-    expected = " or ".join(dict.fromkeys(map(_expected, errors)))
-    return f"expected {clip(expected, 700)}, got {show(errors[0].instance)}"
-
-
-def _expected(error: "ValidationError") -> str:
-    kind = error.kind
-    detail = next(iter(kind.as_dict().values()), None)
-    if kind.name == "type":
-        return " or ".join(detail or ())
-    if kind.name == "propertyNames":
-        return f"other property names ({clip(getattr(detail, 'message', ''))})"
-    if kind.name == "oneOf":
-        return "a value that matches exactly one schema of oneOf"
-    if kind.name in _EXPECTED:
-        return _EXPECTED[kind.name].format(show(detail, 500))
-    return f"a value that satisfies {kind.name} (schema path {json_path(error.schema_path)})"
+def _mark_unions(schema: dict[str, Any]) -> list[list[str]]:
+    """Rewrite the unions of `schema` in place. Return the pointers to the members of each."""
+    if "draft-04" in schema["$schema"] or "draft-06" in schema["$schema"]:
+        return []  # which have no "if"
+    before = dict(located(schema))
+    unions: dict[int, tuple[dict[str, Any], str]] = {}
+    for each in before.values():
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in each:
+                union = {keyword: each.pop(keyword)}
+                mark = {"const": {_MARK: len(unions), "keyword": keyword}}
+                each.setdefault("allOf", []).append({"if": union, "else": mark})
+                unions[id(union)] = union, keyword
+    after = {id(each): pointer for pointer, each in located(schema)}
+    for each in before.values():
+        old = urllib.parse.unquote(each.get("$ref", ""))
+        if old in before and after[id(before[old])] != old:
+            each["$ref"] = urllib.parse.quote(after[id(before[old])], safe="#/$")
+    return [
+        [f"{after[key]}/{keyword}/{index}" for index in range(len(union[keyword]))]
+        for key, (union, keyword) in unions.items()
+    ]

@@ -1,15 +1,18 @@
 """Enforcing a JSON Schema.
 
-jsonschema-rs is the judge: it knows every keyword, and words every refusal. A simple schema, as
-most tools have, is checked at definition without it, and fastjsonschema passes its valid values.
+A simple schema, as most tools have, is checked at definition in a few microseconds, and compiled
+by fastjsonschema when it is first used. Any other goes to jsonschema-rs, which knows every keyword
+and fetches nothing. It also finds the reason for every refusal, so that all read alike.
 """
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .dialect import is_draft_7, is_simple, subschemas
-from .explain import explain
-from .schema import Invalid, Schema, clip, json_path
+from .._core.jsontext import encode
+from .dialect import DRAFT_7, DRAFT_2020, is_draft_7, is_simple, subschemas
+from .explain import Explainer
+from .schema import Invalid, Schema, clip, json_path, reason
 from .values import to_json
 
 if TYPE_CHECKING:
@@ -30,13 +33,10 @@ def compile_json_schema(spec: dict[str, Any] | bool) -> Schema:
 class Checker:
     """A schema, which nobody else may change, and what has been compiled from it so far."""
 
-    __slots__ = ("_judge", "_schema", "accepts")
-
     def __init__(self, schema: dict[str, Any]) -> None:
         self._schema = schema
-        self._judge = None if is_simple(schema) else _compile_judge(schema)
         self.accepts: Callable[[Any], bool] = (
-            self._compile_and_accept if self._judge is None else self._judge.is_valid
+            self._compile_and_accept if is_simple(schema) else _compile_any(self._enforced).is_valid
         )
 
     def validate(self, value: Any) -> Any:
@@ -44,25 +44,43 @@ class Checker:
         try:
             if self.accepts(value):
                 return value
-            self._judge = self._judge or _compile_judge(self._schema)
-            self._judge.validate(value)
-        except (ValueError, RecursionError) as error:
-            raise Invalid(explain(error, value)) from None
-        return value
+            message = self._explainer.explain(value)
+        except (TypeError, ValueError, RecursionError) as error:
+            message = f"$: expected JSON: {reason(error)}"
+        raise Invalid(message)
 
     def _compile_and_accept(self, value: Any) -> bool:
         self.accepts = _compile_simple(self._schema)
         return self.accepts(value)
+
+    @functools.cached_property
+    def _enforced(self) -> dict[str, Any]:
+        """The schema with its draft named. Draft 7 leaves `content*` to the validator's choice."""
+        schema = self._schema
+        if "$schema" not in schema:
+            schema = {"$schema": DRAFT_7 if is_draft_7(schema) else DRAFT_2020, **schema}
+        if b'"content' in encode(schema):
+            return _without(schema, "contentEncoding", "contentMediaType")
+        return schema
+
+    @functools.cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer(self._enforced)
+
+
+def _without(schema: dict[str, Any], *keywords: str) -> dict[str, Any]:
+    copy: dict[str, Any] = to_json(schema)
+    for each in subschemas(copy):
+        for keyword in keywords:
+            each.pop(keyword, None)
+    return copy
 
 
 def _compile_simple(schema: dict[str, Any]) -> Callable[[Any], bool]:
     import fastjsonschema
 
     # It looks for "$ref" and "$id" even inside a default, so it is shown only what is enforced.
-    bare = to_json(schema)
-    for each in subschemas(bare):
-        for keyword in ("$schema", "default", "examples", "format"):
-            each.pop(keyword, None)
+    bare = _without(schema, "$schema", "default", "examples", "format")
     check = fastjsonschema.compile(bare, use_default=False, detailed_exceptions=False)
     refusal = fastjsonschema.JsonSchemaValueException
 
@@ -76,13 +94,11 @@ def _compile_simple(schema: dict[str, Any]) -> Callable[[Any], bool]:
     return accepts
 
 
-def _compile_judge(schema: dict[str, Any]) -> "Validator":
+def _compile_any(schema: dict[str, Any]) -> "Validator":
     import jsonschema_rs
 
-    old = "$schema" not in schema and is_draft_7(schema)
-    build = jsonschema_rs.Draft7Validator if old else jsonschema_rs.validator_for
     try:
-        return build(schema, validate_formats=False, offline=True)
+        return jsonschema_rs.validator_for(schema, validate_formats=False, offline=True)
     except jsonschema_rs.ValidationError as error:
         where = json_path(error.instance_path)
         raise ValueError(f"invalid JSON Schema: {where}: {clip(error.message, 500)}") from None

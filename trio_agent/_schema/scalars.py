@@ -6,28 +6,27 @@ from typing import Any
 
 import msgspec
 
-from .builders import parsed
+from .builders import integer, number, parsed
+from .shapes import Shape
 
 _PLAIN = {str: "string", bool: "boolean", type(None): "null"}
-_INTEGER = parsed(int, "an integer")
-_FLOAT = parsed(float, "a number that fits a float")
 
 
-def scalar(cls: object) -> tuple[dict[str, Any], Any] | None:
-    """The schema and target of `cls`, if it is one of these."""
+def scalar(cls: object) -> Shape | None:
+    """The shape of `cls`, if it is one of these."""
     if not isinstance(cls, type):
         return None
     if cls in _PLAIN:
-        return {"type": _PLAIN[cls]}, Any
+        return Shape({"type": _PLAIN[cls]})
     if cls is int:
-        return {"type": "integer"}, _INTEGER
+        return Shape({"type": "integer"}, integer)
     if cls is float:
-        return {"type": "number"}, _FLOAT
-    if (text := _texts().get(cls)) is not None:
+        return Shape({"type": "number"}, number)
+    if cls.__module__ in ("datetime", "decimal", "uuid") and (text := _texts().get(cls)):
         format, parse, expected = text
-        return {"type": "string", "format": format}, parsed(parse, expected)
+        return Shape({"type": "string", "format": format}, parsed(parse, expected))
     if cls.__module__.partition(".")[0] == "pathlib":
-        return {"type": "string"}, parsed(cls, "a path")
+        return Shape({"type": "string"}, parsed(cls, "a path"))
     return None
 
 
@@ -37,9 +36,9 @@ def _texts() -> dict[type, tuple[str, Any, str]]:
     from uuid import UUID
 
     def decimal(text: str) -> Decimal:
-        if not (number := Decimal(text)).is_finite():
+        if not (value := Decimal(text)).is_finite():
             raise ValueError("not finite")
-        return number
+        return value
 
     return {
         datetime.datetime: (

@@ -13,7 +13,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 import attrs
 
-from .builders import reporting
+from .builders import reporting, unchanged
 from .docstrings import split_docstring
 from .hints import Field, enclosing_names, resolve
 from .python_types import TypeReader
@@ -64,12 +64,12 @@ def read_signature(fn: Callable[..., Any], is_context: Callable[[Any], bool]) ->
 
     reader = TypeReader(origin.names)
     shape = reader.read_object(fields, "parameter")
-    build_given = reporting(shape.target.build)
+    build_given = reporting(shape.build or unchanged)
     defaults = {field.name: field.default for field in fields if not field.required}
     positional = [p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_ONLY]
 
     def build(input: dict[str, Any]) -> dict[str, Any]:
-        return defaults | build_given(input)
+        return {**defaults, **build_given(input)}
 
     def call(input: dict[str, Any], context: Any) -> Any:
         if not (contexts or positional):
@@ -168,6 +168,8 @@ def _without_arguments(annotation: Any, origin: _Origin) -> Any:
     """Resolve `annotation` with `Any` for the arguments of every generic class."""
     if isinstance(annotation, typing.ForwardRef):
         annotation = annotation.__forward_arg__
+    if get_origin(annotation) is Annotated:
+        return _without_arguments(get_args(annotation)[0], origin)
     if not isinstance(annotation, str):
         return annotation
 

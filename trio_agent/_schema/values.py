@@ -5,7 +5,6 @@ import datetime
 import enum
 import functools
 import math
-import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Set, ValuesView
 from typing import Any
@@ -14,6 +13,7 @@ import attrs
 import msgspec
 
 from .._core.jsontext import deeper_than, encode, valid_text
+from .pydantic_types import dump_pydantic, is_pydantic
 from .schema import Invalid, clip, json_path, reason, show
 
 MAX_DEPTH = 200
@@ -64,7 +64,7 @@ class _Walk:
         self._open: set[int] = set()
 
     def copy(self, value: Any) -> Any:
-        data = value if type(value) in _JSON_TYPES else _unstructure(value)
+        data: Any = value if type(value) in _JSON_TYPES else _unstructure(value)
         if type(data) is str:
             return valid_text(data)
         if type(data) is float and not math.isfinite(data):
@@ -81,7 +81,7 @@ class _Walk:
             raise _NotJson(f"expected at most {MAX_DEPTH} levels of nesting")
         self._open.add(id(value))
         copy: Any
-        if type(data) is list:
+        if isinstance(data, list):
             copy = []
             for index, item in enumerate(data):
                 path.append(index)
@@ -145,9 +145,12 @@ def _unstructurer() -> Callable[[Any], Any]:
     def among(*bases: Any) -> Callable[[type], bool]:
         return lambda cls: issubclass(cls, bases)
 
+    def member(value: enum.Enum) -> Any:
+        return value.value
+
     hooks: list[tuple[Callable[[type], bool], Callable[[Any], Any]]] = [
-        (among(enum.Enum), lambda member: member.value),
-        (is_pydantic, _dump_pydantic),
+        (among(enum.Enum), member),
+        (is_pydantic, dump_pydantic),
         (attrs.has, lambda value: _fields(value, attrs.fields(type(value)))),
         (dataclasses.is_dataclass, lambda value: _fields(value, dataclasses.fields(value))),
         (among(str), str.__str__),
@@ -165,8 +168,8 @@ def _unstructurer() -> Callable[[Any], Any]:
     converter.register_unstructure_hook_factory(
         lambda cls: True, lambda cls: next((hook for fits, hook in hooks if fits(cls)), refuse)
     )
-    # cattrs looks at hooks for exact classes first, and has its own for these.
-    for cls, hook in ((str, str.__str__), (bytes, refuse), (enum.Enum, hooks[0][1])):
+    # cattrs tries hooks for classes before any factory, and comes with one for each of these.
+    for cls, hook in ((str, str.__str__), (bytes, refuse), (PurePath, str), (enum.Enum, member)):
         converter.register_unstructure_hook(cls, hook)
     return converter.unstructure
 
@@ -181,16 +184,3 @@ def _ordered(items: Set[Any]) -> list[Any]:
         return sorted(items)
     except TypeError:
         return list(items)
-
-
-def is_pydantic(cls: object) -> bool:
-    """Whether pydantic defines how `cls` is read and written."""
-    return "pydantic" in sys.modules and (
-        hasattr(cls, "__get_pydantic_core_schema__") or hasattr(cls, "__pydantic_validator__")
-    )
-
-
-def _dump_pydantic(value: Any) -> Any:
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(type(value)).dump_python(value, mode="json", by_alias=True)
