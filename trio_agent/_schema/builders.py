@@ -5,6 +5,7 @@ a `str`, a `bool` or a union, since it would coerce to those.
 """
 
 import functools
+import threading
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -44,6 +45,35 @@ def reporting(build: Build) -> Build:
     return run
 
 
+def failing_once(build: Build) -> Build:
+    """`build`, which may be recursive, but not retried on a part that it has refused.
+
+    Otherwise one bad leaf is tried by every member of a union, at every level above it.
+    """
+    outermost = threading.local()
+
+    def run(value: Any) -> Any:
+        refused: dict[int, tuple[Misfit, int]] | None = vars(outermost).get("refused")
+        if refused is None:
+            outermost.refused = {}
+            try:
+                return build(value)
+            finally:
+                del outermost.refused
+        if id(value) in refused:
+            earlier, depth = refused[id(value)]
+            again = Misfit(earlier.complaint, earlier.cause)
+            again.path = earlier.path[len(earlier.path) - depth :]
+            raise again
+        try:
+            return build(value)
+        except Misfit as misfit:
+            refused[id(value)] = misfit, len(misfit.path)
+            raise
+
+    return run
+
+
 def parsed(parse: Build, expected: str) -> Build:
     """A scalar, such as a date, that `parse` may yet refuse."""
 
@@ -58,7 +88,7 @@ def parsed(parse: Build, expected: str) -> Build:
 
 integer = parsed(int, "an integer")
 number = parsed(float, "a number that fits a float")
-_LEAVES_ALONE = {integer: {int}, number: {float}}
+_LEAVES_ALONE: dict[Build, set[type]] = {integer: {int}, number: {float}}
 
 
 def _are_built(items: Iterable[Any], build: Build | None) -> bool:
@@ -70,7 +100,7 @@ def _are_built(items: Iterable[Any], build: Build | None) -> bool:
 
 def array(cls: Any, build_item: Build | None) -> Build:
     """A list, set, frozenset, deque or tuple, with items of one type."""
-    hint = types.GenericAlias(cls, (_Item, ...) if cls is tuple else _Item)
+    hint: Any = types.GenericAlias(cls, (_Item, ...) if cls is tuple else _Item)
     converter = functools.cache(lambda: _converter(None, build_item))
 
     def build(items: list[Any]) -> Any:

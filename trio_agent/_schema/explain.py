@@ -165,7 +165,7 @@ def _mark_unions(schema: dict[str, Any]) -> list[list[str]]:
     for each in before.values():
         for keyword in ("anyOf", "oneOf"):
             if keyword in each:
-                union = {keyword: each.pop(keyword)}
+                union: dict[str, Any] = {keyword: each.pop(keyword)}
                 mark = {"const": {_MARK: len(unions), "keyword": keyword}}
                 each.setdefault("allOf", []).append({"if": union, "else": mark})
                 unions[id(union)] = union, keyword

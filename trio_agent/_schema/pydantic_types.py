@@ -61,7 +61,8 @@ def read_pydantic(
 
 def dump_pydantic(value: Any) -> Any:
     """What pydantic would write as JSON, with any NaN or infinity still there to be refused."""
-    dump = functools.partial(_adapter(type(value)).dump_python, value, by_alias=True)
+    cls: type = type(value)
+    dump = functools.partial(_adapter(cls).dump_python, value, by_alias=True)
     return _restore_floats(dump(mode="json"), dump(warnings=False))
 
 

@@ -186,7 +186,8 @@ class TypeReader:
         self._done.append(self._open.pop())
         if named.name:
             self._defs[named.name] = named.shape.schema
-            named.shape = Shape({"$ref": f"#/$defs/{named.name}"}, named.shape.build)
+            build = builders.failing_once(named.shape.build or builders.unchanged)
+            named.shape = Shape({"$ref": f"#/$defs/{named.name}"}, build)
         return named.shape
 
     def _reserve(self, name: str) -> str:
