@@ -1,0 +1,1 @@
+"""The `trio-agent` command. It uses public names only."""

@@ -1,0 +1,1 @@
+"""`trio-agent demo`: a support ticket, worked through with real tools."""

@@ -1,0 +1,148 @@
+"""The arguments of each command, and the rule that any failure is one line and an exit status."""
+
+import argparse
+import io
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import trio
+
+from trio_agent import AgentError, RunStatus
+
+from .chat import chat, resume
+from .opening import import_agent
+from .runs import runs, show
+from .terminal import INTERRUPTED, CommandError, Terminal, complain
+from .traces import trace
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        complain(f"{message} (see `{self.prog} --help`)")
+        raise SystemExit(2)
+
+
+class _LogHandler(logging.Handler):
+    """Stands in for logging's last resort, since what is logged may quote a model."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        Terminal(sys.stderr).block(self.format(record))
+
+
+async def demo(args: argparse.Namespace, terminal: Terminal) -> int:
+    from .demo import command  # its tools and HTTP would slow the start of every other command
+
+    return await command.demo(args, terminal)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    logging.lastResort = _LogHandler(logging.WARNING)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    args = _parser().parse_args(argv)
+    try:
+        if "target" in args:  # before Trio starts, so that the module may run a loop of its own
+            args.agent = import_agent(args.target)
+        status: int = trio.run(args.command, args, Terminal(sys.stdout))
+    except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
+        return _report(error)
+    return status
+
+
+def _report(error: BaseException) -> int:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, KeyboardInterrupt):
+        return INTERRUPTED
+    speaks = isinstance(error, CommandError | AgentError | ValueError | ImportError | OSError)
+    complain(str(error) if speaks else f"{type(error).__name__}: {error}")
+    return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="trio-agent", description="Run LLM agents, and see what they did.")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def command(function: Any, purpose: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(
+            function.__name__, help=purpose, description=purpose, allow_abbrev=False
+        )
+        added.set_defaults(command=function)
+        return added
+
+    it = command(demo, "watch an agent work through a ticket; needs no key")
+    it.add_argument("prompt", nargs="?", help="what to ask the model that --model names")
+    _add_model(it, required=False)
+    it.add_argument("--folder", type=Path, help="what to index (default: trio-agent's source)")
+    it.add_argument(
+        "--output", type=Path, metavar="FILE", help="the trace (default: a new temporary file)"
+    )
+
+    it = command(chat, "talk to your agent")
+    _add_agent(it)
+    it.add_argument("--store", metavar="URL", help="keep the runs, as in sqlite:///runs.db")
+
+    it = command(runs, "list the runs in a store, newest first")
+    _add_store(it)
+    it.add_argument("--status", choices=[status.value for status in RunStatus])
+    it.add_argument("--agent", metavar="ID", help="only this agent's runs")
+    it.add_argument("--limit", type=int, metavar="N", help="only the newest N")
+    it.add_argument("--json", action="store_true", help="print a JSON array")
+
+    it = command(show, "print a run's conversation, and what it waits for")
+    _add_run(it)
+    it.add_argument("--json", action="store_true", help="print what Run.from_json reads")
+
+    it = command(resume, "continue a stored run, with your decisions")
+    _add_run(it)
+    _add_agent(it)
+    _add_decisions(it)
+
+    it = command(trace, "write a run's timeline as one HTML page")
+    _add_run(it)
+    it.add_argument("--output", type=Path, metavar="FILE", required=True, help="the page to write")
+    return parser
+
+
+def _add_model(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    add = parser.add_argument
+    add("--model", metavar="PROVIDER:NAME", required=required, help="such as openai:gpt-5")
+    add("--base-url", metavar="URL", help="the server, if it is not the provider's own")
+    add("--api-key-env", metavar="VARIABLE", help="the environment variable that holds the key")
+
+
+def _add_agent(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="MODULE:AGENT", help="app:agent is `agent` in app.py")
+    _add_model(parser, required=True)
+
+
+def _add_store(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--store", metavar="URL", required=True, help="sqlite:///runs.db or postgresql://..."
+    )
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="the run's id")
+    _add_store(parser)
+
+
+def _add_decisions(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("decisions", "On a terminal, the rest are asked.").add_argument
+    each: dict[str, Any] = {"action": "append", "default": [], "metavar": "CALL"}
+    pair: dict[str, Any] = each | {"nargs": 2, "metavar": ("CALL", "JSON")}
+    add("--approve", **each, help="let a call run")
+    add("--edit", **pair, help="let a call run with another input")
+    add("--reject", **each, help="refuse a call")
+    add("--reason", metavar="TEXT", help="what the model is told about the rejections")
+    add("--result", **pair, help="supply the result of a manual or interrupted call")
+    add("--rerun", **each, help="run an interrupted call again")
+    add("--accept", action="store_true", help="accept a reply that is held for review")
+    add("--message", metavar="TEXT", help="add a user's message")
+    add("--by", metavar="NAME", help="record who decided")

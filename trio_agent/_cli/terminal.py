@@ -1,0 +1,157 @@
+"""The only way to the user's screen, and from their keyboard.
+
+Whatever is written passes through `visible`, so no caller has to know which text is a model's.
+"""
+
+import contextlib
+import enum
+import json
+import os
+import re
+import shutil
+import sys
+import unicodedata
+from typing import Any, TextIO
+
+INTERRUPTED = 130  # the exit status after Ctrl-C
+
+# Controls other than tab and newline; what reorders or hides text; halves of surrogate pairs.
+_UNSEEN = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u180e\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f"
+    r"\ud800-\udfff\ufeff\ufff9-\ufffb\U000e0000-\U000e007f]"
+)
+
+
+class CommandError(Exception):
+    """The command cannot go on. The message is the one line that the user sees."""
+
+
+class Style(enum.StrEnum):
+    PLAIN = ""
+    BOLD = "1"
+    DIM = "2"
+    RED = "31"
+    GREEN = "32"
+    YELLOW = "33"
+    CYAN = "36"
+
+
+Part = str | tuple[Style, str]
+
+
+def visible(text: str) -> str:
+    """`text` with each control character spelled out as in JSON, so that JSON stays JSON.
+
+    It looks at one character at a time, so it does not matter where a stream was cut.
+    """
+    return _UNSEEN.sub(lambda match: json.dumps(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return visible(text).replace("\n", r"\n").replace("\t", r"\t")
+
+
+def as_text(value: Any, indent: int | None = None) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=indent)
+
+
+def clip(text: str, columns: int) -> str:
+    """As much of `text` as fits in that many columns of one line."""
+    text, used = one_line(text[: columns + 1]), 0
+    for index, character in enumerate(text):
+        used += 2 if unicodedata.east_asian_width(character) in "WF" else 1
+        if used > columns or (used == columns and index + 1 < len(text)):
+            return text[:index] + "…"
+    return text
+
+
+class Terminal:
+    def __init__(self, output: TextIO) -> None:
+        self._output = output
+        self._live = output.isatty() and os.environ.get("TERM") != "dumb"
+        self._coloured = self._live and not os.environ.get("NO_COLOR")
+        self._line_is_open = False
+        self._line_is_passing = False
+
+    @property
+    def width(self) -> int:
+        return shutil.get_terminal_size((120, 24)).columns
+
+    @property
+    def interactive(self) -> bool:
+        return sys.stdin.isatty()
+
+    def line(self, *parts: Part, passing: bool = False) -> None:
+        """Write exactly one line. On a screen, whatever comes next replaces a `passing` one."""
+        self.end_line()
+        passing = passing and self._live
+        self._send("".join(map(self._paint, parts)) + ("" if passing else "\n"))
+        self._line_is_passing = passing
+
+    def block(self, text: str, indent: str = "") -> None:
+        """Write all of `text`, however long, as whole lines."""
+        self.end_line()
+        lines = visible(text.replace("\r\n", "\n")).split("\n")
+        self._send("".join(f"{indent}{line}\n" for line in lines))
+
+    def label(self, part: Part) -> None:
+        """Begin a line for `flow` to go on with."""
+        self.end_line()
+        self._send(self._paint(part))
+        self._line_is_open = True
+
+    def flow(self, text: str) -> None:
+        """Write the next piece of a streamed text."""
+        if self._line_is_passing:
+            self.end_line()
+        if text := visible(text.replace("\r", "")):
+            self._send(text)
+            self._line_is_open = not text.endswith("\n")
+
+    def end_line(self) -> None:
+        if self._line_is_open or self._line_is_passing:
+            self._send("\r\x1b[K" if self._line_is_passing else "\n")
+        self._line_is_open = self._line_is_passing = False
+
+    def ask(self, prompt: str) -> str:
+        """Read a line. Raises `EOFError`, or `KeyboardInterrupt`.
+
+        It blocks Trio's thread, which is what line editing and Ctrl-C need. No run is at work
+        while a person is being asked.
+        """
+        self.end_line()
+        if not self.interactive:
+            try:
+                answer = input()
+            except UnicodeError:
+                raise CommandError("standard input is not UTF-8 text") from None
+            self.line((Style.BOLD, prompt), answer)
+            return answer
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (it gives `input` editing, and lines of any length)
+        try:
+            return input(one_line(prompt))
+        except (EOFError, KeyboardInterrupt):
+            self._send("\n")
+            raise
+
+    def _paint(self, part: Part) -> str:
+        if isinstance(part, str):
+            return one_line(part)
+        style, text = part[0], one_line(part[1])
+        return f"\x1b[{style}m{text}\x1b[0m" if self._coloured and style and text else text
+
+    def _send(self, text: str) -> None:
+        try:
+            self._output.write(text)
+            self._output.flush()
+        except OSError as error:
+            # Python would try to flush the rest on its way out, and print that failure too.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._output.fileno())
+            raise CommandError(f"cannot write the output: {error.strerror}") from None
+
+
+def complain(message: str) -> None:
+    """Tell the user what went wrong, on one line of standard error."""
+    with contextlib.suppress(CommandError):
+        Terminal(sys.stderr).line((Style.RED, "trio-agent: "), " ".join(message.splitlines()))

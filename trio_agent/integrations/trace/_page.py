@@ -1,0 +1,45 @@
+"""Putting the page together. The run is in it only as JSON, which the script shows as text."""
+
+import base64
+import hashlib
+import json
+import string
+from importlib import resources
+from typing import Any
+
+import attrs
+
+from trio_agent import Run
+
+from ._lanes import draw
+
+
+def render_trace(run: Run[Any]) -> str:
+    """The HTML text of a page that shows `run`, finished or not, as a timeline.
+
+    The page makes no requests. It holds the run's messages, inputs, results, state and metadata,
+    so share it as you would those. Raises `TypeError` if `run` is not a `Run`.
+    """
+    if not isinstance(run, Run):
+        raise TypeError(f"render_trace takes a Run, not {type(run).__name__}")
+    data = json.dumps(draw(run), default=_fields, separators=(",", ":"))
+    style, script = _asset("page.css"), _asset("page.js")
+    return string.Template(_asset("page.html")).substitute(
+        style=style,
+        style_hash=_hash(style),
+        script=script,
+        script_hash=_hash(script),
+        data=data.replace("<", r"\u003c"),  # so that nothing in it can end its element
+    )
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return attrs.asdict(value, recurse=False)
+
+
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
