@@ -1,7 +1,7 @@
 """The conversation: messages and the tool calls in them."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import attrs
 
@@ -33,8 +33,12 @@ class ToolCall:
         return {} if value is None else value
 
 
-def as_calls(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
-    return tuple(calls)
+if TYPE_CHECKING:  # type checkers cannot see through `tuple` as a converter
+
+    def as_calls(calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]: ...
+
+else:
+    as_calls = tuple
 
 
 @attrs.frozen

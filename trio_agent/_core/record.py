@@ -4,27 +4,22 @@ Rules:
 - Nothing changes a `Record` but `apply`, so replaying the journal rebuilds it exactly.
 - `phase`, which says what happens next, depends on the record alone.
 - Only the last step can be open. Its results join `messages` together, in call order, when the
-  last of them has been told to the model; so `messages` is sendable whenever the phase is `ASK`.
+  last of them has been told to the model; so `messages` is sendable whenever the phase is "ask".
 """
 
 import copy
-import enum
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal
 
 import attrs
 
 from . import journal as j
 from .jsontext import dumps, shorten
 from .messages import Message, ToolCall
-from .model import NO_USAGE
+from .model import NO_USAGE, Usage
 
-
-class Phase(enum.Enum):
-    ASK = "ask the model"
-    REVIEW = "review its reply"
-    CALLS = "run its calls"
-    ANSWER = "take its answer"
+# What happens next: ask the model, review its reply, run its calls, or take its answer.
+Phase = Literal["ask", "review", "calls", "answer"]
 
 
 @attrs.define(eq=False)
@@ -56,6 +51,7 @@ class StepRecord:
     open_calls: int
     needs_review: bool
     held: j.Reviewed | None = None
+    steers: bool = False  # one of its calls has `next_turn_params`
 
 
 class Record:
@@ -63,7 +59,7 @@ class Record:
 
     __slots__ = (
         "active_agent_id", "began", "call_ids", "elapsed", "ended", "inbox", "inherited",
-        "journal", "messages", "notes", "overrides", "owner", "state", "steps", "unpriced", "usage",
+        "journal", "messages", "notes", "overrides", "owner", "spent", "state", "steps", "unpriced",
     )  # fmt: skip
 
     def __init__(self, began: j.Began, inherited: Sequence[Message] = ()) -> None:
@@ -76,7 +72,7 @@ class Record:
         self.steps: list[StepRecord] = []
         self.notes: dict[str, Any] = {}
         self.state = began.state
-        self.usage = NO_USAGE
+        self.spent: list[Usage] = []
         self.unpriced = False
         self.elapsed = 0.0
         self.ended: j.Ended | None = None
@@ -103,7 +99,7 @@ class Record:
     def fork(self) -> "Record":
         """A copy to continue, which shares all that can no longer change."""
         other = copy.copy(self)
-        for name in ("journal", "messages", "call_ids", "inbox", "steps", "notes"):
+        for name in ("journal", "messages", "call_ids", "inbox", "steps", "notes", "spent"):
             setattr(other, name, getattr(self, name).copy())
         if self.steps:
             calls = {
@@ -114,17 +110,24 @@ class Record:
         return other
 
     @property
+    def usage(self) -> Usage:
+        """The total of `spent`, which is added up only when someone asks."""
+        if len(self.spent) != 1:
+            self.spent = [sum(self.spent, NO_USAGE)]
+        return self.spent[0]
+
+    @property
     def phase(self) -> Phase:
         if not self.steps:
-            return Phase.ASK
+            return "ask"
         step = self.steps[-1]
         if step.needs_review:
-            return Phase.REVIEW
+            return "review"
         if step.open_calls:
-            return Phase.CALLS
+            return "calls"
         if self.inbox or len(self.messages) > step.position + 1:
-            return Phase.ASK
-        return Phase.ANSWER
+            return "ask"
+        return "answer"
 
     def open_calls(self) -> list[CallRecord]:
         """The last step's calls that have no result yet, in call order."""
@@ -154,133 +157,160 @@ class Record:
 
     def apply(self, entry: j.Entry) -> None:
         """Add one fact. Raises `LookupError` if it is about something that never happened."""
-        match entry:
-            case j.Replied():
-                self._open_step(entry)
-            case j.CallStarted():
-                call = self._open_call(entry.call_id)
-                fresh = not (call.started or call.permitted)
-                call.before_start = None if fresh else copy.copy(call)
-                call.started, call.ended, call.waits, call.permitted = entry, None, None, False
-            case j.CallEnded():
-                self._end_call(entry)
-            case j.InputGiven() if entry.queued or entry.unchecked:
-                self.inbox.append(entry)
-            case j.InputGiven():
-                self._require_results()
-                self.messages.append(entry.message)
-            case j.Ended():
-                if entry.answered and not self.steps:
-                    raise LookupError("an answer needs a reply")
-                self.ended, self.elapsed = entry, entry.elapsed
-            case j.InputTaken():
-                self._require_results()
-                taken = [given.message for given in self.inbox[: entry.count]]
-                self.messages += taken if entry.instead is None else entry.instead
-                del self.inbox[: entry.count]
-            case j.InputRefused():
-                del self.inbox[entry.position]
-            case j.CallWaits():
-                call = self._open_call(entry.call_id)
-                call.waits, call.permitted = entry.kind, False
-            case j.Decided():
-                self._decide(entry)
-            case j.CallWithdrawn():
-                call = self._open_call(entry.call_id)
-                self.steps[-1].calls[entry.call_id] = attrs.evolve(
-                    call.before_start or CallRecord(call.call), child=call.child
-                )
-            case j.Reviewed():
-                step = self.steps[-1]
-                step.needs_review = entry.reason is not None
-                step.held = entry if step.needs_review else None
-            case j.Resumed():
-                self.ended, self.owner, self.overrides = None, entry.owner, entry.overrides
-            case j.StateSet():
-                self.state = entry.state
-            case j.Spent():
-                self._spend(entry)
-            case j.Noted():
-                self.notes[entry.key] = entry.value
-            case j.HandedOff():
-                self.active_agent_id = entry.agent_id
-            case j.Nested():
-                self._nest(entry)
-            case j.Began():
-                raise LookupError("a run begins once")
+        _TRANSITIONS[type(entry)](self, entry)
         self.journal.append(entry)
 
-    def _open_call(self, call_id: str) -> CallRecord:
-        call = self.steps[-1].calls[call_id]
-        if call.message is not None:
-            raise LookupError("the call has its result")
-        return call
 
-    def _require_results(self) -> None:
-        if self.steps and self.steps[-1].open_calls:
-            raise LookupError("calls are still open")
+def _open_call(record: Record, call_id: str) -> CallRecord:
+    call = record.steps[-1].calls[call_id]
+    if call.message is not None:
+        raise LookupError("the call has its result")
+    return call
 
-    def _spend(self, entry: j.Replied | j.Spent) -> None:
-        if isinstance(entry, j.Spent):
-            usage = entry.usage
-        elif entry.response.finish_reason == "cancelled":
-            return  # the provider never reported on it
-        else:
-            usage = entry.response.usage
-        if usage is not NO_USAGE:
-            self.usage = usage if self.usage is NO_USAGE else self.usage + usage
-        self.unpriced |= usage.cost is None
 
-    def _open_step(self, reply: j.Replied) -> None:
-        self._require_results()
-        response = reply.response
-        calls = {call.id: CallRecord(call) for call in response.tool_calls}
-        self.steps.append(
-            StepRecord(
-                reply, len(self.messages), self.state, self.active_agent_id,
-                calls, len(calls), reply.needs_review,
-            )
-        )  # fmt: skip
-        self.messages.append(
-            Message("assistant", response.text, response.tool_calls, native=response.native)
+def _add_messages(record: Record, messages: Iterable[Message]) -> None:
+    if record.steps and record.steps[-1].open_calls:
+        raise LookupError("calls are still open")
+    record.messages += messages
+
+
+def _spend(record: Record, entry: j.Replied | j.Spent) -> None:
+    if type(entry) is j.Spent:
+        usage = entry.usage
+    elif type(entry) is j.Replied and entry.response.finish_reason != "cancelled":
+        usage = entry.response.usage
+    else:
+        return  # the provider never reported on it
+    record.spent.append(usage)
+    if usage.cost is None:
+        record.unpriced = True
+
+
+def _resume(record: Record, entry: j.Resumed) -> None:
+    record.ended, record.owner, record.overrides = None, entry.owner, entry.overrides
+
+
+def _give_input(record: Record, entry: j.InputGiven) -> None:
+    if entry.queued or entry.unchecked:
+        record.inbox.append(entry)
+    else:
+        _add_messages(record, (entry.message,))
+
+
+def _take_input(record: Record, entry: j.InputTaken) -> None:
+    taken = [given.message for given in record.inbox[: entry.count]]
+    _add_messages(record, taken if entry.instead is None else entry.instead)
+    del record.inbox[: entry.count]
+
+
+def _open_step(record: Record, reply: j.Replied) -> None:
+    response, position = reply.response, len(record.messages)
+    message = Message(
+        "assistant", response.text, response.tool_calls, None, False, (), response.native
+    )
+    _add_messages(record, (message,))
+    calls = {}
+    for call in response.tool_calls:
+        calls[call.id] = CallRecord(call)
+        record.call_ids.add(call.id)
+    record.steps.append(
+        StepRecord(
+            reply, position, record.state, record.active_agent_id,
+            calls, len(calls), reply.needs_review,
         )
-        self.call_ids.update(calls)
-        self._spend(reply)
+    )  # fmt: skip
+    _spend(record, reply)
 
-    def _end_call(self, entry: j.CallEnded) -> None:
-        call = self._open_call(entry.call_id)
-        call.ended, call.waits = entry, None
-        if not entry.told:
-            return
-        failed = entry.outcome != "completed"
-        shown = (entry.told_instead or entry.error) if failed else entry.result
-        text = shorten(shown if isinstance(shown, str) else dumps(shown), entry.max_chars)
-        call.message = Message("tool", text, (), entry.call_id, failed, entry.attachments)
-        step = self.steps[-1]
-        step.open_calls -= 1
-        if not step.open_calls:
-            self.messages += [call.message for call in step.calls.values() if call.message]
 
-    def _decide(self, entry: j.Decided) -> None:
-        call = self._open_call(entry.call_id)
-        call.waits, call.permitted = None, entry.decision in ("approval", "edit", "rerun")
-        if entry.arguments is not None:
-            # The history shows the call that really ran. No request has carried it yet.
-            call.call = ToolCall(call.call.id, call.call.name, entry.arguments)
-            step = self.steps[-1]
-            self.messages[step.position] = attrs.evolve(
-                self.messages[step.position], tool_calls=[each.call for each in step.calls.values()]
-            )
+def _review(record: Record, entry: j.Reviewed) -> None:
+    step = record.steps[-1]
+    step.needs_review = entry.reason is not None
+    step.held = entry if step.needs_review else None
 
-    def _nest(self, nested: j.Nested) -> None:
-        call, entry = self._open_call(nested.call_id), nested.entry
-        if call.child is not None:
-            call.child.apply(entry)
-        elif isinstance(entry, j.Began):
-            call.child = Record(entry)
-        else:
-            raise LookupError("the sub-agent has not begun")
-        while isinstance(entry, j.Nested):
-            entry = entry.entry
-        if isinstance(entry, j.Replied | j.Spent):
-            self._spend(entry)
+
+def _hold_call(record: Record, entry: j.CallWaits) -> None:
+    call = _open_call(record, entry.call_id)
+    call.waits, call.permitted = entry.kind, False
+
+
+def _decide(record: Record, entry: j.Decided) -> None:
+    call = _open_call(record, entry.call_id)
+    call.waits, call.permitted = None, entry.decision in ("approval", "edit", "rerun")
+    if entry.arguments is not None:
+        # The history shows the call that really ran. No request has carried it yet.
+        call.call = ToolCall(call.call.id, call.call.name, entry.arguments)
+        step = record.steps[-1]
+        record.messages[step.position] = attrs.evolve(
+            record.messages[step.position], tool_calls=[each.call for each in step.calls.values()]
+        )
+
+
+def _start_call(record: Record, entry: j.CallStarted) -> None:
+    call = _open_call(record, entry.call_id)
+    call.before_start = copy.copy(call) if call.started or call.permitted else None
+    call.started, call.ended, call.waits, call.permitted = entry, None, None, False
+
+
+def _withdraw_call(record: Record, entry: j.CallWithdrawn) -> None:
+    call = _open_call(record, entry.call_id)
+    before = call.before_start or CallRecord(call.call)
+    record.steps[-1].calls[entry.call_id] = attrs.evolve(before, child=call.child)
+
+
+def _end_call(record: Record, entry: j.CallEnded) -> None:
+    call = _open_call(record, entry.call_id)
+    call.ended, call.waits = entry, None
+    if not entry.told:
+        return
+    failed = entry.outcome != "completed"
+    shown = (entry.told_instead or entry.error) if failed else entry.result
+    text = shorten(shown if isinstance(shown, str) else dumps(shown), entry.max_chars)
+    call.message = Message("tool", text, (), entry.call_id, failed, entry.attachments)
+    step = record.steps[-1]
+    step.open_calls -= 1
+    step.steers |= entry.steers
+    if not step.open_calls:
+        record.messages += [call.message for call in step.calls.values() if call.message]
+
+
+def _nest(record: Record, nested: j.Nested) -> None:
+    call, entry = _open_call(record, nested.call_id), nested.entry
+    if call.child is not None:
+        call.child.apply(entry)
+    elif isinstance(entry, j.Began):
+        call.child = Record(entry)
+    else:
+        raise LookupError("the sub-agent has not begun")
+    while isinstance(entry, j.Nested):
+        entry = entry.entry
+    if isinstance(entry, j.Replied | j.Spent):
+        _spend(record, entry)
+
+
+def _end(record: Record, entry: j.Ended) -> None:
+    if entry.answered and not record.steps:
+        raise LookupError("an answer needs a reply")
+    record.ended, record.elapsed = entry, entry.elapsed
+
+
+# `Began` is not here: it makes a record, and can never be applied to one.
+_TRANSITIONS: dict[type[j.Entry], Callable[[Record, Any], object]] = {
+    j.Resumed: _resume,
+    j.InputGiven: _give_input,
+    j.InputTaken: _take_input,
+    j.InputRefused: lambda record, entry: record.inbox.pop(entry.position),
+    j.RequestFailed: lambda record, entry: None,
+    j.Replied: _open_step,
+    j.Spent: _spend,
+    j.Reviewed: _review,
+    j.CallWaits: _hold_call,
+    j.Decided: _decide,
+    j.CallStarted: _start_call,
+    j.CallWithdrawn: _withdraw_call,
+    j.CallEnded: _end_call,
+    j.StateSet: lambda record, entry: setattr(record, "state", entry.state),
+    j.Noted: lambda record, entry: record.notes.update({entry.key: entry.value}),
+    j.HandedOff: lambda record, entry: setattr(record, "active_agent_id", entry.agent_id),
+    j.Nested: _nest,
+    j.Ended: _end,
+}

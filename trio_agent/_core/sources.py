@@ -20,9 +20,7 @@ class Sources:
         self._busy = 0
         self._threshold = 0.0
 
-    def now(self) -> float:
-        """Seconds since the epoch. For labels only: durations use Trio's clock."""
-        return time.time()
+    now = staticmethod(time.time)  # for labels only: durations use Trio's clock
 
     def new_id(self) -> str:
         return os.urandom(12).hex()

@@ -29,9 +29,7 @@ async def ask(x: Execution, eager: "EagerTurn | None" = None) -> None:
         await x.log.save()
 
     guarded = bool(x.guards("output_guardrails"))
-    deltas = Deltas(x) if x.feed or eager else None
-    if deltas is not None:
-        deltas.holds = bool(gate) + guarded
+    deltas = Deltas(x, holds=bool(gate) + guarded) if x.feed or eager else None
     request = ModelRequest(
         settings.model, settings.instructions, (*record.messages, *pending), settings.offered,
         settings.temperature, settings.max_output_tokens, settings.top_p, settings.tool_choice,

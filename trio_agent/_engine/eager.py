@@ -64,7 +64,7 @@ class EagerTurn(ToolTurn):
         x = self._x
         if not self._accepting:
             return
-        settings = x.settings[self._index]
+        settings = x.settings
         tool = settings.by_name.get(tool_call.name)
         self._accepting = False
         if (
@@ -107,7 +107,6 @@ class EagerTurn(ToolTurn):
 
     def _add(self, calls: Sequence[Call]) -> None:
         self._own_calls += calls
-        self._queued += calls
         self._send.send_nowait(None)
 
     def _write(self, entry: j.Entry) -> None:

@@ -37,10 +37,10 @@ class Execution:
     """
 
     __slots__ = (
-        "agent", "agent_id", "answer", "began_at", "client", "deps", "error", "feed", "inputs",
-        "listener", "log", "opening_events", "parent", "previous_status", "record", "repairs",
-        "root", "run_id", "scope", "seq", "settings", "sources", "state", "step_views",
-        "stop_requested", "watched",
+        "agent", "agent_id", "answer", "began_at", "client", "deps", "error", "feed",
+        "has_yielded", "inputs", "listener", "log", "opening_events", "parent", "previous_status",
+        "record", "repairs", "root", "run_id", "scope", "seq", "settings", "settings_index",
+        "sources", "state", "step_views", "stop_requested", "watched",
     )  # fmt: skip
 
     def __init__(
@@ -74,7 +74,9 @@ class Execution:
         self.error: BaseException | None = None
         self.stop_requested: str | None = None
         self.repairs = 0
-        self.settings: dict[int, Settings] = {}  # of the latest step, by its index
+        self.settings: Settings  # of step `settings_index`
+        self.settings_index = -1
+        self.has_yielded = False
         self.inputs: dict[str, Any] = {}  # validated arguments that are yet to be run
         self.answer: tuple[int, Any] | None = None  # a step's index, and its parsed output
         self.step_views: list[Step] = []
@@ -107,15 +109,15 @@ class Execution:
     def elapsed(self) -> float:
         return self.record.elapsed + (trio.current_time() - self.began_at)
 
-    def emit(self, kind: Callable[..., Event], *fields: Any) -> None:
+    def emit(self, kind: type[Event], *fields: Any) -> None:
         if not self.watched:
             return
-        event = kind(self.seq, self.run_id, self.agent_id, self.sources.now(), *fields)
+        fields = (self.seq, self.run_id, self.agent_id, self.sources.now()) + fields  # noqa: RUF005
         self.seq += 1
         if self.feed is not None:
-            self.feed.publish(event)
+            self.feed.publish(kind, fields)
         if self.listener is not None:
-            self.listener.deliver(event)
+            self.listener.deliver(kind(*fields))
 
     def write_state(self) -> None:
         if self.state is not self.record.state:

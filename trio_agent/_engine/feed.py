@@ -1,10 +1,11 @@
 """A stream's events, kept so that any number of readers can go through them at their own pace."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import trio
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from .._core.events import Event, ItemEvent
 from .._core.items import Item, OutputItem, reply_items, result_items
@@ -14,26 +15,33 @@ from .._core.run import Run
 if TYPE_CHECKING:
     from .execution import Execution
 
-T = TypeVar("T")
-
 _YIELD_EVERY = 64
 
 
 class Feed:
     def __init__(self, record: Record) -> None:
-        self.events: list[Event] = []
+        # Each event's class, and beside it its fields: most readers want only the last field.
+        self.kinds: list[type[Event]] = []
+        self.fields: list[tuple[Any, ...]] = []
         self.closed = False
         self.error: BaseException | None = None
         self.error_was_met = False
         self._readers = trio.lowlevel.ParkingLot()
+        self._awaited = False
         self._steps_seen = 0
         self._unreported: deque[str] = deque()  # calls of the last step seen, in order
         self.earlier_items = [item for _, item in self._new_items(record, False)]
 
-    def publish(self, event: Event) -> None:
-        self.events.append(event)
-        if self._readers:
+    def publish(self, kind: type[Event], fields: tuple[Any, ...]) -> None:
+        self.kinds.append(kind)
+        self.fields.append(fields)
+        if self._awaited:
+            self._awaited = False
             self._readers.unpark_all()
+
+    async def wait(self) -> None:
+        self._awaited = True
+        await self._readers.park()
 
     def close(self, error: BaseException | None) -> None:
         self.closed, self.error = True, error
@@ -69,52 +77,51 @@ class Feed:
             yield from ((index, item) for item in items)
 
 
-class Reader(Generic[T]):
-    """One pass over a feed. It is not a generator, so it can be dropped at any point."""
+class Reader:
+    """One pass over a feed's events of one kind: whole, or else only the last field of each.
 
-    __slots__ = ("_feed", "_first", "_kind", "_position", "_select", "_unyielded")
+    It is not a generator, so it can be dropped at any point.
+    """
+
+    __slots__ = ("_feed", "_first", "_kind", "_position", "_unyielded", "_whole")
 
     def __init__(
-        self,
-        feed: Feed,
-        kind: type[Event],
-        select: Callable[[Any], T],
-        first: list[T] | None = None,
+        self, feed: Feed, kind: type[Event], *, whole: bool, first: Sequence[Item] = ()
     ) -> None:
         self._feed = feed
         self._kind = kind
-        self._select = select
-        self._first = deque(first or ())
+        self._whole = whole
+        self._first = list(reversed(first))
         self._position = 0
         self._unyielded = 0
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> T:
+    async def __anext__(self) -> Any:
         self._unyielded += 1
         if self._unyielded < _YIELD_EVERY:
-            await trio.lowlevel.checkpoint_if_cancelled()
+            await checkpoint_if_cancelled()
         else:
             self._unyielded = 0
-            await trio.lowlevel.checkpoint()
+            await checkpoint()
         if self._first:
-            return self._first.popleft()
+            return self._first.pop()
         feed = self._feed
-        events = feed.events
         while True:
-            while self._position < len(events):
-                event = events[self._position]
-                self._position += 1
-                if isinstance(event, self._kind):
-                    return self._select(event)
+            while (position := self._position) < len(feed.kinds):
+                self._position = position + 1
+                if (kind := feed.kinds[position]) is self._kind or issubclass(kind, self._kind):
+                    return (
+                        kind(*feed.fields[position]) if self._whole else feed.fields[position][-1]
+                    )
             if feed.closed:
                 await trio.lowlevel.cancel_shielded_checkpoint()
                 feed.raise_any_error()
                 raise StopAsyncIteration
-            await feed._readers.park()
+            await feed.wait()
             self._unyielded = 0
 
     async def aclose(self) -> None:
         """There is nothing to release; this is for `contextlib.aclosing`."""
-        await trio.lowlevel.checkpoint()
+        await checkpoint()

@@ -27,6 +27,7 @@ _LAST_EVENT = {
     "failed": e.RunFailedEvent,
     "cancelled": e.RunCancelledEvent,
 }
+_CANCELLED = Ending("cancelled")
 _NO_SCOPE = contextlib.nullcontext()
 
 
@@ -37,6 +38,8 @@ async def execute(x: Execution) -> Run[Any]:
         run = await _run_to_end(x)
     else:
         run = await _run_with_helpers(x)
+    if not x.has_yielded:  # `run` is a checkpoint even if nothing in it had to wait
+        await trio.lowlevel.cancel_shielded_checkpoint()
     if x.error is None:
         return run
     if isinstance(x.error, AgentError):
@@ -84,7 +87,7 @@ def _store_failed(x: Execution, error: AgentError) -> None:
 
 
 async def _run_to_end(x: Execution) -> Run[Any]:
-    ending = Ending("cancelled")
+    ending = _CANCELLED
     if x.previous_status is None:
         x.emit(e.RunStartedEvent)
     else:
@@ -94,7 +97,6 @@ async def _run_to_end(x: Execution) -> Run[Any]:
     x.opening_events = ()
     try:
         with x.scope or _NO_SCOPE:
-            await trio.lowlevel.checkpoint()
             middleware = x.middleware("run_middleware")
             ending = await (_through_middleware(x, middleware) if middleware else advance(x))
     except BaseException as error:

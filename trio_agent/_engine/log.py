@@ -23,9 +23,7 @@ class Log:
 
     def __init__(self, record: Record) -> None:
         self.record = record
-
-    def write(self, entry: j.Entry) -> None:
-        self.record.apply(entry)
+        self.write: Callable[[j.Entry], None] = record.apply
 
     def save_soon(self) -> None:
         """Begin to save what has been written."""
@@ -41,10 +39,7 @@ class NestedLog(Log):
         super().__init__(record)
         self.durable = parent.durable
         self._parent = parent
-        self._call_id = call_id
-
-    def write(self, entry: j.Entry) -> None:
-        self._parent.write(j.Nested(self._call_id, entry))
+        self.write = lambda entry: parent.write(j.Nested(call_id, entry))
 
     def save_soon(self) -> None:
         self._parent.save_soon()

@@ -1,14 +1,12 @@
 """The one loop: step after step, until the record says that the run is over."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import attrs
 import msgspec
 import trio
 
 from .._core import events as e, journal as j
 from .._core.errors import MaxStepsError, describe, ungroup
-from .._core.record import Phase
 from .._core.steps import view_pause, view_step
 from .answering import review, take_answer
 from .asking import ask
@@ -19,8 +17,7 @@ from .stopping import own_stop_reason, spent_budget
 from .turn import ToolTurn
 
 
-@attrs.frozen
-class Ending:
+class Ending(NamedTuple):
     status: j.Ending
     reason: str | None = None
     output: Any = msgspec.UNSET
@@ -29,7 +26,7 @@ class Ending:
 async def advance(x: Execution) -> Ending:
     record, asked = x.record, 0
     # A continuation first finishes the step that it was left in.
-    asking = record.phase is Phase.ASK and x.previous_status != "waiting_for_human"
+    asking = record.phase == "ask" and x.previous_status != "waiting_for_human"
     while True:
         if asking:
             if asked == x.root.max_steps:
@@ -58,14 +55,14 @@ async def _step(x: Execution, asking: bool) -> Any:
             ran_calls = await ask_eagerly(x)
         elif asking:
             await ask(x)
-        if record.phase is Phase.REVIEW:
+        if record.phase == "review":
             await review(x)
         match record.phase:
-            case Phase.CALLS if not ran_calls:
+            case "calls" if not ran_calls:
                 await ToolTurn(x, await plan(x)).run()
-            case Phase.ANSWER if _cut_short(x) is None:
+            case "answer" if _cut_short(x) is None:
                 output = await take_answer(x)
-        if record.phase is Phase.CALLS:  # perhaps because a tool saw a cancellation first
+        if record.phase == "calls":  # perhaps because a tool saw a cancellation first
             await trio.lowlevel.checkpoint_if_cancelled()
     except BaseException as raised:
         error = x.error or ungroup(raised)
@@ -82,10 +79,12 @@ async def _step(x: Execution, asking: bool) -> Any:
 async def _ending(x: Execution, output: Any, asked: bool) -> Ending | None:
     """How the execution ends after this step, or `None` if it goes on."""
     record = x.record
-    paused = record.phase in (Phase.REVIEW, Phase.CALLS) and view_pause(record) is not None
+    paused = record.phase in ("review", "calls") and view_pause(record) is not None
     answered = output is not msgspec.UNSET
     already_stopped = answered and not asked and x.previous_status == "stopped"
-    reason = None if paused or already_stopped else await own_stop_reason(x)
+    reason = None
+    if (x.root.stop_when or x.stop_requested) and not paused and not already_stopped:
+        reason = await own_stop_reason(x)
     if x.listener is not None:
         await x.listener.catch_up()
 
@@ -93,11 +92,11 @@ async def _ending(x: Execution, output: Any, asked: bool) -> Ending | None:
     phase = record.phase
     if paused:
         return Ending("waiting_for_human")
-    if phase is Phase.ANSWER:
+    if phase == "answer":
         if not answered:
             return Ending("stopped", _cut_short(x))
         return Ending("stopped" if reason else "completed", reason, output)
-    if phase is Phase.CALLS:  # a sub-agent ran into a budget
+    if phase == "calls":  # a sub-agent ran into a budget
         return Ending("stopped", reason or spent_budget(x))
     reason = reason or _cut_short(x, "content_filter", "refusal") or spent_budget(x.parent)
     return Ending("stopped", reason) if reason else None

@@ -24,13 +24,13 @@ if TYPE_CHECKING:
 class Deltas:
     """The sink of one request. While it has `holds`, deltas are kept back."""
 
-    def __init__(self, x: Execution) -> None:
+    def __init__(self, x: Execution, holds: int) -> None:
         self._x = x
         self._index = len(x.record.steps)
+        self._held: list[tuple[type[e.DeltaEvent], str]] = []
         self._texts: list[str] = []
         self._reasonings: list[str] = []
-        self._held: list[tuple[type[e.DeltaEvent], str]] = []
-        self.holds = 0
+        self.holds = holds
 
     def text(self, delta: str, /) -> None:
         self._add(e.TextDeltaEvent, self._texts, delta)
@@ -40,7 +40,7 @@ class Deltas:
 
     def _add(self, kind: type[e.DeltaEvent], pieces: list[str], delta: str) -> None:
         if delta and self._x.feed is not None:
-            pieces.append(delta := valid_text(delta))
+            pieces.append(delta := delta if delta.isascii() else valid_text(delta))
             if self.holds:
                 self._held.append((kind, delta))
             else:

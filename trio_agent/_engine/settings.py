@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Generic
 import attrs
 
 from .._core.messages import Message, ToolCall
-from .._core.record import CallRecord, Record
 from .._schema.values import to_json
 from .._tools.callbacks import invoke
 from .._tools.checks import check_count, check_type
@@ -14,6 +13,7 @@ from .._tools.context import Deps_co
 from .._tools.definition import Tool
 
 if TYPE_CHECKING:
+    from .config import AgentConfig
     from .execution import Execution
 
 _TEXT, _NUMBER = (str | None, "a string"), (int | float | None, "a number")
@@ -106,30 +106,29 @@ async def settings_for(x: "Execution", index: int, pending: Sequence[Message] = 
     They depend on the last step's tools if those have `next_turn_params`. So a continuation
     starts from the latest step that was not steered, and works forward.
     """
-    first = index
-    while first not in x.settings and _steering_calls(x.record, first - 1):
+    steps, first = x.record.steps, index
+    while first > x.settings_index + 1 and steps[first - 1].steers:
         first -= 1
-    for step in range(first, index + 1):
-        if step not in x.settings:
-            x.settings = {step: await _compute(x, step, pending)}
-    return x.settings[index]
+    for step in range(max(first, x.settings_index + 1), index + 1):
+        agent_id = steps[step].agent_id if step < len(steps) else x.record.active_agent_id
+        agent = x.agent if agent_id == x.agent_id else x.root._find(agent_id)
+        if agent._per_turn or (step and steps[step - 1].steers):
+            x.settings = await _compute(x, agent, step, pending)
+        else:
+            x.settings = agent._settings
+        x.settings_index = step
+    return x.settings
 
 
-def _steering_calls(record: Record, index: int) -> list[CallRecord]:
-    calls = record.steps[index].calls.values() if index >= 0 else ()
-    return [c for c in calls if c.ended and c.ended.steers and c.ended.outcome == "completed"]
-
-
-async def _compute(x: "Execution", index: int, pending: Sequence[Message]) -> Settings:
-    record = x.record
-    agent_id = record.steps[index].agent_id if index < len(record.steps) else record.active_agent_id
-    agent, steering = x.root._find(agent_id), _steering_calls(record, index - 1)
-    if not agent._per_turn and not steering:
-        return agent._settings
+async def _compute(
+    x: "Execution", agent: "AgentConfig", index: int, pending: Sequence[Message]
+) -> Settings:
+    calls = x.record.steps[index - 1].calls.values() if index else ()
+    steering = [c for c in calls if c.ended and c.ended.steers and c.ended.outcome == "completed"]
     turn = view_turn(x, index, pending)
     values = {name: await invoke(fn, turn) for name, fn in agent._per_turn.items()}
     for call in steering:
-        tool = x.settings[index - 1].by_name.get(call.call.name)
+        tool = x.settings.by_name.get(call.call.name)
         for name, value in ((tool and tool.next_turn_params) or {}).items():
             if callable(value):
                 value = await invoke(value, attrs.evolve(turn, last_tool_call=call.call))

@@ -1,7 +1,6 @@
 """`Stream`: the same execution, in a task of its own, with views for readers."""
 
 import contextlib
-import operator
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Generic
 
@@ -16,8 +15,6 @@ from .._tools.checks import check_type
 from .execution import Execution, user_message
 from .feed import Feed, Reader
 from .lifecycle import execute
-
-_DELTA = operator.attrgetter("delta")
 
 
 class Stream(Generic[Output_co]):
@@ -44,24 +41,23 @@ class Stream(Generic[Output_co]):
 
     def text(self) -> AsyncIterator[str]:
         """The pieces of the model's text, from every step."""
-        return Reader(self._feed, e.TextDeltaEvent, _DELTA)
+        return Reader(self._feed, e.TextDeltaEvent, whole=False)
 
     def reasoning(self) -> AsyncIterator[str]:
         """The pieces of the model's reasoning."""
-        return Reader(self._feed, e.ReasoningDeltaEvent, _DELTA)
+        return Reader(self._feed, e.ReasoningDeltaEvent, whole=False)
 
     def items(self) -> AsyncIterator[Item]:
         """What `run.items` will hold, each as soon as it and those before it are complete."""
-        earlier = self._feed.earlier_items
-        return Reader(self._feed, e.ItemEvent, operator.attrgetter("item"), earlier)
+        return Reader(self._feed, e.ItemEvent, whole=False, first=self._feed.earlier_items)
 
     def tools(self) -> AsyncIterator[e.ToolEvent]:
         """The `tool.*` events."""
-        return Reader(self._feed, e.ToolEvent, lambda event: event)
+        return Reader(self._feed, e.ToolEvent, whole=True)
 
     def events(self) -> AsyncIterator[e.Event]:
         """Every event."""
-        return Reader(self._feed, e.Event, lambda event: event)
+        return Reader(self._feed, e.Event, whole=True)
 
     async def result(self) -> Run[Output_co]:
         """Wait for the run to end, and return it. Raises its `AgentError` if it failed.
@@ -70,9 +66,8 @@ class Stream(Generic[Output_co]):
         """
         await self._done.wait()
         self._feed.raise_any_error()
-        last = self._feed.events[-1]
-        assert isinstance(last, e.RunEndedEvent)
-        return last.run
+        run: Run[Output_co] = self._feed.fields[-1][-1]  # the last event's
+        return run
 
     def cancel(self) -> None:
         """Cancel the run now. `result` returns it as `cancelled`, with `run.text` so far."""

@@ -7,7 +7,6 @@ a result and its report.
 
 import functools
 import math
-from collections import deque
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -21,28 +20,31 @@ from .._tools.signal import Reason
 from .execution import Execution, add_others
 
 # A call "ended" with its journal entry, or with `None` if it never started.
-Report = tuple[Literal["started", "progress", "ended"], Call, Any]
+Kind = Literal["started", "progress", "ended"]
+Report = tuple[Kind, Call, Any]
 
 
 class ToolTurn:
     def __init__(self, x: Execution, calls: Sequence[Call]) -> None:
         self._x = x
         self._calls = calls
-        self._queued = deque(calls)
-        self._admitted: deque[Call | None] = deque()  # they have a slot, but no task yet
-        self._running: set[Call] = set()
+        self._admitted = 0  # how many of `_calls` have been given a slot
+        self._unspawned: list[Call | None] = []  # their tasks have yet to begin
+        self._running: dict[Call, None] = {}  # in call order
         self._limiter = trio.CapacityLimiter(x.agent.tool_concurrency)
-        self._send, self._receive = trio.open_memory_channel[Report | None](math.inf)
+        self._send: trio.MemorySendChannel[Report | None]
+        self._send, self._receive = trio.open_memory_channel(math.inf)
+        self._uncollected = 0
         self._expecting_more = False
         self._first_wave = True
         self._watcher: trio.CancelScope | None = None
-        self._announced: set[Call] = set()
         self._aborted = False
         self._failures: dict[Call, Sequence[AgentError]] = {}  # in the order they failed
         self._interruption: BaseException | None = None
 
     async def run(self) -> None:
         """Raises the first failure, else whatever interrupted the turn."""
+        self._x.has_yielded = True
         try:
             async with trio.open_nursery() as self._nursery:
                 try:
@@ -65,10 +67,13 @@ class ToolTurn:
 
     def _admit(self) -> None:
         """Give the free slots to the next calls."""
-        while self._queued and self._limiter.available_tokens and not self._aborted:
-            call = self._queued.popleft()
+        while self._admitted < len(self._calls) and not self._aborted:
+            if not self._limiter.available_tokens:
+                return
+            call = self._calls[self._admitted]
             self._limiter.acquire_on_behalf_of_nowait(call)
-            self._running.add(call)
+            self._admitted += 1
+            self._running[call] = None
             if self._watcher is None and call.sees_signal:
                 self._watcher = trio.CancelScope()
                 self._spawn(None)
@@ -76,12 +81,12 @@ class ToolTurn:
 
     def _spawn(self, call: Call | None) -> None:
         # Trio starts tasks in no fixed order, so each takes whatever is next in line.
-        self._admitted.append(call)
+        self._unspawned.append(call)
         self._nursery.start_soon(self._work, name="trio_agent call")
 
     @trio.lowlevel.enable_ki_protection
     async def _work(self) -> None:
-        call = self._admitted.popleft()
+        call = self._unspawned.pop(0)
         if call is None:
             await self._watch()
             return
@@ -96,7 +101,7 @@ class ToolTurn:
                 self._conclude(call)  # a failure stops the turn now, since cleanup may be slow
         await call.clean_up()
         entry = self._conclude(call)
-        self._send.send_nowait(("ended", call, entry if started or call.errors else None))
+        self._report("ended", call, entry if started or call.errors else None)
 
     async def _start(self, call: Call) -> bool:
         """Take the call's limiters and journal its start. Returns whether it may go ahead."""
@@ -175,20 +180,22 @@ class ToolTurn:
         for call in list(self._running):
             call.context.signal._cancel(reason)
 
-    def _report(self, kind: Literal["started", "progress"], call: Call, value: Any) -> None:
+    def _report(self, kind: Kind, call: Call, value: Any) -> None:
         self._send.send_nowait((kind, call, value))
+        self._uncollected += 1
 
     def _collect_waiting(self) -> None:
-        for _ in range(self._receive.statistics().current_buffer_used):
+        while self._uncollected:
             self._collect(self._receive.receive_nowait())
 
     def _collect(self, report: Report | None) -> None:
         self._first_wave = False
         if report is None:
             return
+        self._uncollected -= 1
         kind, call, _ = report
         if kind == "ended":
-            self._running.remove(call)
+            del self._running[call]
             self._limiter.release_on_behalf_of(call)
         self._publish(report)
 
@@ -206,10 +213,10 @@ class ToolTurn:
     def _emit(self, kind: str, call: Call, value: Any) -> None:
         x, tool_call = self._x, call.context.tool_call
         about = (call.context.step_index, tool_call.id, tool_call.name)
-        if call not in self._announced:
+        if not call.announced:
             if isinstance(value, j.CallWaits):
                 return
-            self._announced.add(call)
+            call.announced = True
             x.emit(e.ToolStartedEvent, *about, tool_call)
         if kind == "progress":
             x.emit(e.ToolPreliminaryResultEvent, *about, value)

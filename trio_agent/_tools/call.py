@@ -39,7 +39,8 @@ class Call:
     """Its methods are used in order: `wait_to_start` if it `must_wait`, `run`, `clean_up`."""
 
     __slots__ = (
-        "_limiter", "_middleware", "_thread", "_thread_limiter", "_yields", "context", "errors",
+        "_limiter", "_middleware", "_thread", "_thread_limiter", "_yields", "announced", "context",
+        "errors",
         "input", "interruption", "invalid", "result", "returned", "timeout", "tool",
     )  # fmt: skip
 
@@ -54,6 +55,7 @@ class Call:
         self.input = input
         self.context = context
         self.timeout: Any = tool.timeout
+        self.announced = False  # `tool.started` has been sent
         self.returned = False
         self.result: tuple[Any, tuple[Any, ...]] = (None, ())  # JSON, and attachments
         self.invalid: Invalid | None = None
