@@ -6,7 +6,8 @@ This module is imported when a client is entered, since httpcore2 is slow to loa
 import ssl
 import urllib.request
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncIterable
+from types import AsyncGeneratorType
 from typing import TYPE_CHECKING, Protocol, cast
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -14,7 +15,7 @@ import httpcore2
 import trio
 
 from .._core.errors import ModelError, describe
-from ._sockets import Backend
+from ._connection import DirectPool
 
 if TYPE_CHECKING:
     import httpx2
@@ -101,39 +102,32 @@ class PooledTransport:
             login = unquote(proxy.username or "").encode(), unquote(proxy.password or "").encode()
             self._proxy = httpcore2.Proxy(f"{proxy.scheme}://{place}", login if login[0] else None)
             self._where += f" through the proxy {place}"
-        self._backend = Backend()
         self._idle: deque[tuple[float, httpcore2.AsyncConnectionPool]] = deque()
         self._busy: set[httpcore2.AsyncConnectionPool] = set()
+
+    def _new_pool(self) -> httpcore2.AsyncConnectionPool:
+        if self._proxy is None:
+            return DirectPool(self._ssl_context)
+        return httpcore2.AsyncConnectionPool(self._ssl_context, self._proxy)
 
     async def post(self, headers: Headers, body: bytes, receiver: Receiver) -> None:
         while self._idle and self._idle[0][0] < trio.current_time():
             await self._idle.popleft()[1].aclose()
-        if self._idle:
-            pool = self._idle.pop()[1]
-        else:
-            pool = httpcore2.AsyncConnectionPool(
-                self._ssl_context, self._proxy, network_backend=self._backend
-            )
-        request = httpcore2.Request(
-            b"POST",
-            self._url,
-            headers=[self._host, *headers, (b"content-length", b"%d" % len(body))],
-            content=body,
-            extensions=self._extensions,
-        )
+        pool = self._idle.pop()[1] if self._idle else self._new_pool()
+        request = httpcore2.Request(b"POST", self._url, content=body, extensions=self._extensions)
+        request.headers = [self._host, *headers, (b"content-length", b"%d" % len(body))]
         self._busy.add(pool)
         try:
             response = await pool.handle_async_request(request)
-            chunks = cast(
-                AsyncGenerator[bytes], aiter(cast(AsyncGenerator[bytes], response.stream))
-            )
+            chunks = aiter(cast(AsyncIterable[bytes], response.stream))
             try:
                 receiver.start(response.status, response.headers)
                 feed = receiver.feed
                 async for chunk in chunks:
                     feed(chunk)
             finally:
-                await chunks.aclose()
+                if isinstance(chunks, AsyncGeneratorType):
+                    await chunks.aclose()
                 await response.aclose()
         except BaseException as error:
             await pool.aclose()
