@@ -76,14 +76,17 @@ async def test_of_eight_processes_that_approve_one_pause_one_wins(url, tmp_path)
         assert results(await store.load("r")) == [("completed", "receipt")]
 
 
-async def start_turns(barrier, url):
+async def contend_for_turns(barrier, url):
+    """At each turn, try either to continue the conversation's latest run or to add the next."""
     won = 0
     async with open_store(url) as store:
-        for turn in range(25):
-            barrier.wait()
+        for turn in range(60):
+            continues = barrier.wait() % 2
             runs = await store.read_conversation("c")
-            after = (runs[-1].run_id, 1) if runs else None
+            after = (runs[-1].run_id, len(runs[-1].entries)) if runs else None
             commit = append(f"{os.getpid()}.{turn}", status="failed", conversation="c", after=after)
+            if after and continues:
+                commit = append(*after, status="failed", claim=True)
             barrier.wait()
             with contextlib.suppress(RunConflictError):
                 await store.commit(commit)
@@ -91,8 +94,8 @@ async def start_turns(barrier, url):
     return won
 
 
-async def test_of_processes_that_add_to_one_conversation_one_wins_each_turn(url):
-    assert sum(await all_at_once(4, start_turns, url)) == 25
+async def test_of_processes_that_contend_for_one_conversation_one_wins_each_turn(url):
+    assert sum(await all_at_once(4, contend_for_turns, url)) == 60
 
 
 async def own_until_fenced(url, trace):

@@ -132,19 +132,21 @@ class Postgres:
         self._pool.open()
 
     def query(self, statement: str, parameters: Mapping[str, Any]) -> list[Any]:
+        # Not prepared, because the best plan for a listing depends on its values.
+        return self._execute(statement, parameters, prepare=False)
+
+    def apply(self, rows: Sequence[Row], lease: float, stamp: int) -> list[Any]:
+        return self._execute(_CALL, batch_parameters(rows, lease, stamp), prepare=True)
+
+    def _execute(self, statement: str, values: Mapping[str, Any], prepare: bool) -> list[Any]:
+        statement = _PARAMETER.sub(r"%(\1)s", statement)
         with _translated():
             connection = self._pool.getconn(_RECONNECT_EVERY)
             try:
-                statement = _PARAMETER.sub(r"%(\1)s", statement)
-                # The best plan for a listing depends on its values, so none is kept.
-                return connection.execute(
-                    statement, parameters, binary=True, prepare=False
-                ).fetchall()
+                cursor = connection.execute(statement, values, binary=True, prepare=prepare)
+                return cursor.fetchall()
             finally:
                 self._pool.putconn(connection)
-
-    def apply(self, rows: Sequence[Row], lease: float, stamp: int) -> list[Any]:
-        return self.query(_CALL, batch_parameters(rows, lease, stamp))
 
     def close(self) -> None:
         self._pool.close(_RECONNECT_EVERY)
