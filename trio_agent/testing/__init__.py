@@ -1,3 +1,21 @@
 """Tools for testing agents and tools."""
 
-from .scripted import ScriptedClient as ScriptedClient
+from typing import TYPE_CHECKING
+
+from .calling import CalledTool as CalledTool, call_tool as call_tool, sweep_tool as sweep_tool
+from .clock import real_time as real_time, run_seeded as run_seeded, seeded_clock as seeded_clock
+from .recording import RecordingClient as RecordingClient, ReplayClient as ReplayClient
+from .scripted import Reasoning as Reasoning, ScriptedClient as ScriptedClient, Streamed as Streamed
+from .sweep import sweep_cancellation as sweep_cancellation
+
+if TYPE_CHECKING:
+    from .conformance import check_store as check_store
+else:
+
+    def __getattr__(name: str) -> object:
+        # On demand, because it needs `trio.testing`, which imports pytest.
+        if name != "check_store":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .conformance import check_store
+
+        return check_store

@@ -1,43 +1,133 @@
 """A model that says what the test tells it to."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import cast
 
+import attrs
 import trio
 
+from .._core.jsontext import shorten
 from .._core.messages import ToolCall
-from .._core.model import ModelRequest, ModelResponse, Sink
+from .._core.model import NO_USAGE, ModelRequest, ModelResponse, Sink, Usage
+from .._tools.checks import check_seconds, check_type
+from ._histories import HistoryChecker
 
-Said = str | ToolCall | Sequence[ToolCall] | ModelResponse | BaseException
+
+@attrs.frozen
+class Reasoning:
+    """A piece of the model's reasoning, in a `Streamed` reply."""
+
+    delta: str
+
+
+Piece = str | Reasoning | ToolCall | float | BaseException
+
+
+class Streamed:
+    """A reply that arrives piece by piece.
+
+    A piece is text, `Reasoning`, a `ToolCall`, seconds to wait, or an exception to fail with.
+    A request that is not streamed takes as long and ends alike, but sees no deltas.
+    """
+
+    def __init__(
+        self, *pieces: Piece, usage: Usage = NO_USAGE, finish_reason: str | None = None
+    ) -> None:
+        for piece in pieces:
+            check_type("a piece", piece, Piece | int, "text, Reasoning, a call, a wait or an error")
+        calls = [piece for piece in pieces if isinstance(piece, ToolCall)]
+        self.pieces = pieces
+        self.response = ModelResponse(
+            "".join(piece for piece in pieces if isinstance(piece, str)),
+            calls,
+            usage,
+            finish_reason or ("tool_calls" if calls else "stop"),
+            "".join(piece.delta for piece in pieces if isinstance(piece, Reasoning)),
+        )
+
+
+Said = str | ToolCall | Sequence[ToolCall] | ModelResponse | Streamed | BaseException
 Reply = Said | Callable[[ModelRequest], Said | Awaitable[Said]]
 
 
 class ScriptedClient:
-    """Gives each reply in turn: a text, calls, a `ModelResponse`, an exception or `fn(request)`.
+    """A `ModelClient` that gives each of `replies` in turn, and keeps the `requests`.
 
-    It records `requests`. With `repeat=True` the last reply is given for ever.
+    A reply is a text, calls, a `ModelResponse`, `Streamed` pieces, an exception to raise, or
+    `fn(request)`, plain or async, giving one of those. Each begins after `latency` seconds.
+    With `repeat=True` the last one is given for ever.
     """
 
-    def __init__(self, *replies: Reply, repeat: bool = False) -> None:
-        self._replies = replies
+    def __init__(self, *replies: Reply, repeat: bool = False, latency: float = 0) -> None:
+        self._replies = [reply if callable(reply) else _checked(reply) for reply in replies]
         self._repeat = repeat
+        self._latency = check_seconds("latency", latency, zero=True)
+        self._histories = HistoryChecker()
         self.requests: list[ModelRequest] = []
 
-    async def generate(self, request: ModelRequest, sink: Sink | None) -> ModelResponse:
-        number = len(self.requests)
+    async def generate(self, request: ModelRequest, sink: Sink | None = None) -> ModelResponse:
+        """Give the next reply, which is used up even if the request is cancelled.
+
+        Raises `ModelError` for a history that a provider would refuse, and `AssertionError` if
+        the script has run out.
+        """
+        number, count = len(self.requests), len(self._replies)
         self.requests.append(request)
-        await trio.lowlevel.checkpoint()
-        if number >= len(self._replies) and not (self._repeat and self._replies):
-            raise AssertionError(f"the script has {len(self._replies)} replies, and ran out")
-        reply = self._replies[min(number, len(self._replies) - 1)]
-        said = reply(request) if callable(reply) else reply
-        if inspect.isawaitable(said):
-            said = await said
-        if isinstance(said, BaseException):
-            raise said
-        if isinstance(said, ModelResponse):
+        await trio.sleep(self._latency)
+        self._histories.check(request.messages)
+        if number >= count and not (self._repeat and count):
+            raise AssertionError(_ran_out(count, number, request))
+        said: object = self._replies[min(number, count - 1)]
+        if callable(said):
+            said = said(request)
+            said = _checked(await said if inspect.isawaitable(said) else said)
+        if isinstance(said, Streamed):
+            await play(said.pieces, request, sink)
+            return said.response
+        assert isinstance(said, ModelResponse)
+        if sink is not None:
+            await play([Reasoning(said.reasoning), said.text, *said.tool_calls], request, sink)
+        return said
+
+
+async def play(pieces: Iterable[Piece], request: ModelRequest, sink: Sink | None) -> None:
+    """Do with each piece what a client does as it arrives."""
+    for piece in pieces:
+        match piece:
+            case BaseException():
+                raise piece
+            case int() | float():
+                await trio.sleep(piece)
+            case str() if sink is not None and piece:
+                sink.text(piece)
+            case Reasoning(delta) if sink is not None and delta:
+                sink.reasoning(delta)
+            case ToolCall() if sink is not None and request.on_tool_call is not None:
+                request.on_tool_call(piece)
+
+
+def _checked(said: object) -> ModelResponse | Streamed:
+    match said:
+        case ModelResponse() | Streamed():
             return said
-        if isinstance(said, str):
+        case BaseException():
+            return Streamed(said)
+        case str():
             return ModelResponse(said, finish_reason="stop")
-        calls = [said] if isinstance(said, ToolCall) else said
-        return ModelResponse(tool_calls=calls, finish_reason="tool_calls")
+        case ToolCall():
+            return _checked([said])
+        case [*calls] if all(isinstance(call, ToolCall) for call in calls):
+            return ModelResponse(tool_calls=cast(list[ToolCall], calls), finish_reason="tool_calls")
+    raise TypeError(
+        "a reply is a text, a list of ToolCall, a ModelResponse, Streamed, an exception or "
+        f"a function, not {shorten(repr(said), 200)}"
+    )
+
+
+def _ran_out(count: int, number: int, request: ModelRequest) -> str:
+    text = f"the script ran out: it has {count} replies, and this is request {number + 1}"
+    if request.messages:
+        last = request.messages[-1]
+        text += f", which ends with the {last.role} message {shorten(last.text, 200)!r}"
+    return f"{text}. Add a reply, or pass repeat=True"

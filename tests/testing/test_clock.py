@@ -1,0 +1,158 @@
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import trio
+from trio._core import _run
+
+from trio_agent import (
+    Final,
+    ModelError,
+    ToolCall,
+    ToolTimeoutError,
+    create_agent,
+    define_tool,
+    tool,
+)
+from trio_agent.stores import MemoryStore, open_store
+from trio_agent.testing import ScriptedClient, call_tool, real_time, run_seeded
+
+
+@tool
+async def chatter():
+    for number in range(3):
+        yield number
+    yield Final("said")
+
+
+async def busy_run():
+    events = []
+    calls = [ToolCall(str(number), "chatter") for number in range(4)]
+    client = ScriptedClient(ModelError("busy", retryable=True), calls, "done", latency=3600)
+    agent = create_agent(id="a", tools=[chatter], tool_concurrency=4)
+    run = await agent.run("hi", client=client, on_event=events.append, store=MemoryStore())
+    return events, run.to_json(), trio.current_time()
+
+
+def test_one_seed_gives_the_same_events_ids_jitter_and_timestamps():
+    assert run_seeded(busy_run, seed=5) == run_seeded(busy_run, seed=5)
+
+
+def test_other_seeds_give_other_ids_jitter_and_orders():
+    runs = [run_seeded(busy_run, seed=seed) for seed in range(4)]
+    assert len({events[0].run_id for events, _, _ in runs}) == 4
+    assert len({ended for _, _, ended in runs}) == 4
+    orders = {tuple(getattr(each, "tool_call_id", "") for each in events) for events, _, _ in runs}
+    assert len(orders) > 1
+
+
+def test_timestamps_follow_virtual_time_and_leave_out_a_threads():
+    async def main():
+        events = []
+        agent = create_agent(
+            id="a", tools=[define_tool(id="t", execute=lambda _: time.sleep(0.01))]
+        )
+        client = ScriptedClient(ToolCall("1", "t"), "done", latency=60)
+        await agent.run("hi", client=client, on_event=events.append)
+        return sorted({event.timestamp - events[0].timestamp for event in events})
+
+    assert run_seeded(main) == [0, 60, 120]
+
+
+def test_a_failure_names_its_seed_and_the_scheduler_is_put_back():
+    before = _run._r, _run._r.getstate(), _run._ALLOW_DETERMINISTIC_SCHEDULING
+
+    async def main():
+        raise KeyError
+
+    with pytest.raises(KeyError) as caught:
+        run_seeded(main, seed=9)
+    assert "seed=9" in caught.value.__notes__[0]
+    assert (_run._r, _run._r.getstate(), _run._ALLOW_DETERMINISTIC_SCHEDULING) == before
+
+
+async def in_a_tool(tmp_path):
+    await call_tool(define_tool(id="t", execute=lambda _: time.sleep(0.02), timeout=600))
+
+
+async def in_trios_thread(tmp_path):
+    await trio.to_thread.run_sync(time.sleep, 0.02)
+
+
+async def in_a_store(tmp_path):
+    async with open_store(f"sqlite:///{tmp_path}/runs.db") as store:
+        await create_agent(id="a").run("hi", client=ScriptedClient("done"), store=store)
+
+
+async def outside(tmp_path):
+    done, token = trio.Event(), trio.lowlevel.current_trio_token()
+    threading.Timer(0.02, token.run_sync_soon, [done.set]).start()
+    with real_time():
+        await done.wait()
+
+
+@pytest.mark.parametrize("work", [in_a_tool, in_trios_thread, in_a_store, outside])
+def test_the_clock_does_not_jump_during_real_work_and_does_afterwards(work, tmp_path):
+    async def main():
+        with trio.fail_after(600):
+            await work(tmp_path)
+        assert trio.current_time() < 600
+        await trio.sleep(86_400)
+
+    run_seeded(main)
+
+
+def test_a_thread_that_is_really_too_slow_times_out():
+    def wait(input, context):
+        context.signal.on_cancel((cancelled := threading.Event()).set)
+        cancelled.wait()
+
+    with pytest.raises(ToolTimeoutError):
+        run_seeded(call_tool, define_tool(id="t", execute=wait, timeout=0.02))
+
+
+def test_the_package_does_not_import_pytest():
+    code = (
+        "import sys, trio_agent.testing; assert 'pytest' not in sys.modules; "
+        "from trio_agent.testing import check_store"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+TESTS = """
+import pytest, trio
+from trio._core import _run
+
+SCHEDULER = _run._r
+
+async def test_fails(virtual_clock):
+    await trio.sleep(3600)
+    assert trio.current_time() == 0
+
+@pytest.mark.parametrize("agent_seed", [1, 2])
+async def test_has_seeds_of_its_own(virtual_clock, agent_seed):
+    assert agent_seed == 1
+
+async def test_is_left_alone():
+    assert _run._r is SCHEDULER
+    assert not hasattr(trio.lowlevel.current_clock(), "jump")
+"""
+
+
+def test_the_plugin_prints_the_seed_of_a_failure_and_leaves_other_tests_alone(tmp_path):
+    (tmp_path / "test_it.py").write_text(TESTS)
+    plugins = ["-p", "pytest_trio.plugin", "-p", "trio_agent.testing.plugin"]
+    output = subprocess.run(
+        [sys.executable, "-m", "pytest", *plugins, "-o", "trio_mode=true", "--agent-seed=77"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        capture_output=True,
+        text=True,
+    ).stdout
+    assert "2 failed, 2 passed" in output
+    assert "assert 3600.0 == 0" in output
+    assert "--agent-seed=77" in output
+    assert "--agent-seed=2" in output
