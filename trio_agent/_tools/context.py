@@ -136,8 +136,9 @@ class ToolContext(Generic[Deps_co]):
         """Run a program for the length of an `async with` block, in a process group of its own.
 
         `options` are those of `trio.lowlevel.open_process`. Unless you give `env`, the providers'
-        keys are left out of its environment. On the way out the whole group is terminated, and
-        after `cleanup_timeout` killed.
+        keys are left out of its environment; unless you give `stdin`, it has no input. On the way
+        out, cancelled or not, the whole group is terminated, and after `cleanup_timeout` killed.
+        Raises `OSError` if the program cannot be started.
         """
         from .process import open_process
 

@@ -148,6 +148,8 @@ class Tool:
             body = Body(with_second(execute, "execute"), is_async(execute), takes_context)
         if self.isolation and (body is None or body.is_async):
             raise TypeError("isolation='process' needs a plain function as execute")
+        if self.isolation and body is not None and body.takes_context:
+            raise TypeError("a context cannot cross to another process: drop it, or isolation")
         return body
 
     def _check_input(self, value: Any) -> Any:

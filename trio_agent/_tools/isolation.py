@@ -1,0 +1,112 @@
+"""`isolation="process"`: a plain function in a new interpreter, which can be killed.
+
+Each call has a worker of its own, since a pool would outlive the run. cloudpickle carries the
+function there, so unlike with `multiprocessing` the application's script is not run again.
+"""
+
+import contextlib
+import functools
+import io
+import os
+import pickle
+import pkgutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import cloudpickle  # type: ignore[import-untyped]
+import trio
+
+from .._core.errors import describe
+from .context import ToolContext
+from .definition import Body, Tool
+from .process import open_process
+
+# Run by its path, so that it starts without importing this package or Trio.
+_WORKER = [sys.executable, "-P", Path(__file__).with_name("worker.py")]
+
+
+async def run_isolated(body: Body, input: Any, context: ToolContext[Any]) -> Any:
+    job, classes = _pack(body, input, context._tool)
+    with tempfile.TemporaryFile() as answer:
+        options = {"stdin": subprocess.PIPE, "stdout": answer, "env": os.environ}
+        async with open_process(_WORKER, 0, options) as worker:
+            assert worker.stdin is not None
+            with contextlib.suppress(trio.BrokenResourceError):  # its exit status says why
+                await worker.stdin.send_all(pickle.dumps((sys.path, job)))
+            status = await worker.wait()
+        if status or not answer.tell():
+            how = f"exited with status {status}"
+            if status < 0:
+                how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+            raise ChildProcessError(f"the worker process {how} before it gave a result")
+        answer.seek(0)
+        value, error = _Unpacker(answer, classes).load()
+    if error is not None:
+        raise error
+    return value
+
+
+def _pack(body: Body, input: Any, tool: Tool) -> tuple[bytes, list[type]]:
+    """The call as a pickle, and the classes in that."""
+    fn: Any = tool.execute
+    call = functools.partial(body.call, input, None) if fn is body else functools.partial(fn, input)
+    try:
+        return _Packer.pack(call)
+    except Exception as error:
+        # A decorated function's name means its tool, so it is copied, with the globals that it
+        # uses. If one is a lock or the like, the worker has to import the tool instead.
+        if name := _importable_name(body):
+            with contextlib.suppress(Exception):
+                return _Packer.pack(functools.partial(_call_by_name, name, input))
+        raise TypeError(
+            "isolation='process' must pickle the function, what it refers to and its input: "
+            + describe(error)
+        ) from error
+
+
+def _importable_name(body: Body) -> str | None:
+    for module_name, module in sys.modules.copy().items():
+        if module_name != "__main__":
+            for name, value in getattr(module, "__dict__", {}).items():
+                if type(value) is Tool and value._body is body:
+                    return f"{module_name}:{name}"
+    return None
+
+
+def _call_by_name(name: str, input: Any) -> Any:
+    return pkgutil.resolve_name(name)._body.call(input, None)
+
+
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Numbers the classes that it sends, and the worker answers with those numbers.
+
+    A class that came back as a copy would have its methods overwritten by the copy's.
+    """
+
+    _classes: list[type]
+
+    @classmethod
+    def pack(cls, call: object) -> tuple[bytes, list[type]]:
+        self = cls(file := io.BytesIO())
+        self._classes = []
+        self.dump(call)
+        self.dump(classes := self._classes.copy())
+        return file.getvalue(), classes
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, type):
+            self._classes.append(value)
+        return super().reducer_override(value)
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, file: Any, classes: list[type]) -> None:
+        super().__init__(file)
+        self._classes = classes
+
+    def persistent_load(self, number: int) -> type:
+        return self._classes[number]

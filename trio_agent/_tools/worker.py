@@ -1,0 +1,60 @@
+"""The program at the other end of `isolation.py`: a call on stdin, its outcome on stdout."""
+
+import io
+import os
+import pickle
+import signal
+import sys
+import threading
+from typing import Any
+
+
+def main() -> None:
+    # The function's own input and output must stay out of the exchange.
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sys.path[:], job = pickle.load(requests)
+    threading.Thread(target=_die_with_parent, args=[requests], daemon=True).start()
+    answers.write(_work(job))
+    for file in (answers, sys.stdout, sys.stderr):
+        file.flush()
+    os._exit(0)  # without waiting for threads that the function left behind
+
+
+def _die_with_parent(requests: io.BufferedReader) -> None:
+    os.read(requests.fileno(), 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _work(job: bytes) -> bytes:
+    classes: list[type] = []
+    try:
+        unpickler = pickle.Unpickler(io.BytesIO(job))
+        call, classes = unpickler.load(), unpickler.load()
+        return _answer(call(), None, classes)
+    except Exception as error:
+        from tblib import pickling_support  # type: ignore[import-untyped]
+
+        pickling_support.install(error)  # for its traceback, cause and attributes
+        try:
+            return _answer(None, error, classes)
+        except Exception:
+            return _answer(None, RuntimeError(f"{type(error).__name__}: {error}"), classes)
+
+
+def _answer(value: Any, error: Exception | None, classes: list[type]) -> bytes:
+    import cloudpickle  # type: ignore[import-untyped]
+
+    numbers = {id(cls): number for number, cls in enumerate(classes)}
+
+    class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, value: object) -> int | None:
+            return numbers.get(id(value))
+
+    Packer(file := io.BytesIO()).dump((value, error))
+    return file.getvalue()
+
+
+if __name__ == "__main__":
+    main()
