@@ -10,12 +10,20 @@ from .._core.messages import ToolCall
 from .._core.model import ModelRequest, ModelResponse, Sink
 from .._schema.schema import Schema
 from .._tools.call import ToolMiddleware
-from .._tools.callbacks import MaybeAwaitable, with_second
-from .._tools.checks import OnError, check_count, check_on_error, check_seconds, check_type
+from .._tools.callbacks import MaybeAwaitable, check_takes_turn, with_second
+from .._tools.checks import (
+    PER_TURN,
+    OnError,
+    check_count,
+    check_on_error,
+    check_seconds,
+    check_setting,
+    check_type,
+)
 from .._tools.context import ToolContext
 from .._tools.definition import Tool, compile_optional
 from .handoffs import handoff_tool
-from .settings import PER_TURN, Settings, Turn, check_setting
+from .settings import Settings, Turn
 from .stopping import StopCondition
 
 if TYPE_CHECKING:
@@ -173,9 +181,10 @@ class AgentConfig:
         self._check_options()
         for name in PER_TURN:
             if callable(value := getattr(self, name)):
+                check_takes_turn(name, value)
                 self._per_turn[name] = value
             else:
-                self._fixed_settings[name] = check_setting(name, value)
+                self._fixed_settings[name] = check_setting(name, value, Tool)
         if self.preset is not None:
             self._fixed_settings["model"] = "@" + self.preset.strip().lstrip("@")
         for name in ("input_guardrails", "parallel_guardrails", "output_guardrails"):

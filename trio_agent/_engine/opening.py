@@ -79,9 +79,11 @@ async def begin(
 
 async def _join(began: j.Began, store: Store | None) -> tuple[Record, tuple[str, int] | None]:
     """A record that follows on from its stored conversation, and the run that it comes after."""
-    if store is None or began.history:
-        raise ValueError("conversation= takes its history from the store: give store=, no history=")
+    if store is None:
+        raise ValueError("a conversation is kept in a store: give store= too")
     earlier = await use_store(store, store.read_conversation, began.conversation)
+    if earlier and began.history:
+        raise ValueError(f"conversation {began.conversation!r} has its history: give no history=")
     messages, notes = await fold_conversation(earlier)
     record = Record(began, messages)
     for key, value in notes.items():

@@ -1,6 +1,6 @@
 """What one request is made with: the agent's options, as computed and steered for its turn."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic
 
 import attrs
@@ -8,26 +8,13 @@ import attrs
 from .._core.messages import Message, ToolCall
 from .._schema.values import to_json
 from .._tools.callbacks import invoke
-from .._tools.checks import check_count, check_type
+from .._tools.checks import check_setting
 from .._tools.context import Deps_co
 from .._tools.definition import Tool
 
 if TYPE_CHECKING:
     from .config import AgentConfig
     from .execution import Execution
-
-_TEXT, _NUMBER = (str | None, "a string"), (int | float | None, "a number")
-PER_TURN: dict[str, tuple[Any, str]] = {
-    "tools": (Iterable | None, "a list of tools"),
-    "models": (Iterable | None, "a list of names"),
-    "model": _TEXT,
-    "instructions": _TEXT,
-    "tool_choice": _TEXT,
-    "reasoning_effort": _TEXT,
-    "temperature": _NUMBER,
-    "top_p": _NUMBER,
-    "max_output_tokens": _NUMBER,
-}
 
 
 @attrs.frozen
@@ -69,21 +56,6 @@ class Settings:
             if tool.id in self.by_name:
                 raise ValueError(f"two tools have the id {tool.id!r}")
             self.by_name[tool.id] = tool
-
-
-def check_setting(name: str, value: Any) -> Any:
-    check_type(name, value, *PER_TURN[name])
-    if name == "max_output_tokens" and value is not None:
-        check_count(name, value)
-    if name not in ("tools", "models"):
-        return value
-    if isinstance(value, str):
-        raise TypeError(f"{name} must be a list, not a string")
-    kind, wanted = (Tool, "made by @tool or define_tool") if name == "tools" else (str, "a name")
-    values = tuple(value or ())
-    for each in values:
-        check_type(f"each of {name}", each, kind, wanted)
-    return values
 
 
 def view_turn(x: "Execution", index: int, pending: Sequence[Message] = ()) -> Turn[Any]:
@@ -134,5 +106,5 @@ async def _compute(
                 value = await invoke(value, attrs.evolve(turn, last_tool_call=call.call))
             if value is not None:
                 values[name] = value
-    checked = {name: check_setting(name, value) for name, value in values.items()}
+    checked = {name: check_setting(name, value, Tool) for name, value in values.items()}
     return attrs.evolve(agent._settings, **checked)

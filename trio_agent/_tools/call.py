@@ -40,8 +40,8 @@ class Call:
 
     __slots__ = (
         "_limiter", "_middleware", "_thread", "_thread_limiter", "_yields", "announced", "context",
-        "errors",
-        "input", "interruption", "invalid", "result", "returned", "timeout", "tool",
+        "errors", "input", "interruption", "invalid", "result", "returned", "saw_signal",
+        "timeout", "tool",
     )  # fmt: skip
 
     def __init__(
@@ -57,6 +57,7 @@ class Call:
         self.timeout: Any = tool.timeout
         self.announced = False  # `tool.started` has been sent
         self.returned = False
+        self.saw_signal = False  # the tool knew that it was cancelled
         self.result: tuple[Any, tuple[Any, ...]] = (None, ())  # JSON, and attachments
         self.invalid: Invalid | None = None
         self.errors: list[Exception] = []
@@ -191,21 +192,25 @@ class Call:
     async def _work(self, input: Any) -> Any:
         tool, context, body = self.tool, self.context, self.tool._body
         assert body is not None
-        if body.is_async:
-            value = body.call(input, context)
-        elif tool.isolation:
-            from .isolation import run_isolated
+        try:
+            if body.is_async:
+                value = body.call(input, context)
+            elif tool.isolation:
+                from .isolation import run_isolated
 
-            value = await run_isolated(body, input, context)
-        else:
-            self._thread = ToolThread(functools.partial(self._work_in_thread, input))
-            value = await self._thread.run(
-                context.signal, tool.cleanup_timeout, context._host.sources
-            )
-        if inspect.isawaitable(value):
-            value = await value
-        if isinstance(value, AsyncGeneratorType):
-            value = await self._new_yields().drive_async(value)
+                value = await run_isolated(body, input, context)
+            else:
+                self._thread = ToolThread(functools.partial(self._work_in_thread, input))
+                value = await self._thread.run(
+                    context.signal, tool.cleanup_timeout, context._host.sources
+                )
+            if inspect.isawaitable(value):
+                value = await value
+            if isinstance(value, AsyncGeneratorType):
+                value = await self._new_yields().drive_async(value)
+        finally:
+            # What middleware makes of the signal afterwards says nothing about the work.
+            self.saw_signal = context.signal._observed
         if value is None and tool.on_tool_called is not None:
             raise Suspended("hitl")
         return value

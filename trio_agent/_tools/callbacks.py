@@ -1,5 +1,6 @@
 """Calling the application's functions, whichever way they were written."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
@@ -46,6 +47,12 @@ def takes_second(fn: object, what: str, second: str = "context") -> bool:
         parameter.kind is parameter.VAR_POSITIONAL or parameter.name in (second, "ctx")
         for parameter in list(signature.parameters.values())[:2]
     )
+
+
+def check_takes_turn(name: str, fn: Callable[..., Any]) -> None:
+    with contextlib.suppress(ValueError):  # some built-ins have no signature
+        if not _binds(signature := inspect.signature(fn), 1):
+            raise TypeError(f"a function for {name} must take one argument, not {signature}")
 
 
 def with_second(fn: Any, what: str, second: str = "context") -> Callable[[Any, Any], Any]:

@@ -35,8 +35,7 @@ _STILL_RUNNING = "Its thread is still running, so the work may still happen."
 
 
 def conclude(call: Call, on_error: OnError, now: float) -> Conclusion:
-    signal = call.context.signal
-    reason = signal._reason
+    reason = call.context.signal._reason
     tell = (call.tool.on_error or on_error) == "return-to-model"
     if reason == "timeout":
         timeout = _timeout_error(call)
@@ -53,7 +52,7 @@ def conclude(call: Call, on_error: OnError, now: float) -> Conclusion:
         return _failed(call, tell, now)
     if isinstance(call.interruption, Suspended):
         return j.CallWaits(call.context.tool_call.id, call.interruption.kind), ()
-    if call.returned and not signal._observed:
+    if call.returned and not call.saw_signal:
         return _ended(call, "completed", now), ()
     why = "another call of its turn failed" if reason == "sibling_failed" else "its run was"
     return _ended(call, "cancelled", now, f"The call was cancelled, as {why}.", told=False), ()
@@ -69,7 +68,7 @@ def _failed(call: Call, tell: bool, now: float) -> Conclusion:
     text = "; ".join(texts) or "The tool failed."
     if failures and not tell:
         return _ended(call, "failed", now, text, told=False), failures
-    if call.context.signal._observed:
+    if call.saw_signal:
         # It failed because it was cancelled, so this is no answer for the model.
         return _ended(call, "cancelled", now, text, told=False), ()
     instead = None

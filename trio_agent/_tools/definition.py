@@ -12,8 +12,8 @@ from .._core.errors import SchemaValidationError, Target
 from .._schema.compile import compile_schema
 from .._schema.schema import Invalid, Schema
 from .._schema.values import to_json
-from .callbacks import is_async, takes_second, with_second
-from .checks import OnError, check_count, check_on_error, check_seconds, check_type
+from .callbacks import check_takes_turn, is_async, takes_second, with_second
+from .checks import OnError, check_count, check_on_error, check_seconds, check_setting, check_type
 from .context import ToolContext
 
 T = TypeVar("T")
@@ -126,9 +126,13 @@ class Tool:
         check_type("read_only", self.read_only, bool, "a bool")
         check_type("idempotent", self.idempotent, bool, "a bool")
         check_type("next_turn_params", self.next_turn_params, Mapping | None, "a dict")
-        for name in self.next_turn_params or ():
+        for name, value in (self.next_turn_params or {}).items():
             if name not in NEXT_TURN_PARAMS:
                 raise ValueError(f"next_turn_params can set {NEXT_TURN_PARAMS}, not {name!r}")
+            if callable(value):
+                check_takes_turn(name, value)
+            else:
+                check_setting(name, value, Tool)
         if self.isolation not in (None, "process"):
             raise ValueError(f"isolation must be 'process' or None, not {self.isolation!r}")
 

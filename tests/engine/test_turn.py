@@ -1,0 +1,164 @@
+import traceback
+
+import pytest
+import trio
+import trio.testing
+
+from tests.scripts import calls, failure, outcomes, pending, run_calls, sleeper, told, types
+from trio_agent import ModelResponse, ToolError, ToolFailedError, create_agent, define_tool
+from trio_agent.stores import MemoryStore
+from trio_agent.testing import ScriptedClient
+
+
+@pytest.mark.parametrize(("concurrency", "took"), [(1, 6), (2, 3), (3, 3)])
+async def test_results_keep_call_order_while_calls_overlap(autojump_clock, concurrency, took):
+    tools = sleeper("a", 3), sleeper("b", 1), sleeper("c", 2)
+    run = await run_calls(*tools, tool_concurrency=concurrency)
+    assert (told(run), trio.current_time()) == (["a", "b", "c"], took)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+async def test_calls_start_in_call_order_whatever_trio_does(autojump_clock, stored):
+    for _ in range(20):
+        log = []
+        tools = [sleeper(f"t{n}", 1, log=log) for n in range(9)]
+        await create_agent(id="a", tools=tools, tool_concurrency=4).run(
+            "go",
+            client=ScriptedClient(calls(*[tool.id for tool in tools]), "done"),
+            store=MemoryStore() if stored else None,
+        )
+        assert [line for line in log if "started" in line] == [f"t{n} started" for n in range(9)]
+
+
+async def test_events_come_in_the_order_of_finishing_and_results_in_call_order(autojump_clock):
+    events = []
+    tools = [sleeper("slow", 2), sleeper("fast", 1), sleeper("gated", require_approval=True)]
+    agent = create_agent(id="a", tools=tools, tool_concurrency=3)
+    client = ScriptedClient(calls("slow", "fast", "gated"), "done")
+    run = await agent.run("go", client=client, on_event=events.append)
+    run = await agent.continue_run(run, client=client, rejections={"c3": "no"})
+    assert [e.tool_name for e in events if e.type == "tool.completed"] == ["fast", "slow"]
+    assert told(run) == ["slow", "fast", "The call was rejected: no"]
+
+
+def a_b_c(log):
+    return sleeper("a", 1), sleeper("b", 2, KeyError("b")), sleeper("c", 9, log=log)
+
+
+async def test_a_failure_cancels_its_siblings_and_keeps_what_had_finished(autojump_clock):
+    log = []
+    error = await failure(run_calls(*a_b_c(log), tool_concurrency=3), ToolFailedError, "'b'")
+    assert isinstance(error.__cause__, KeyError)
+    assert (trio.current_time(), log) == (2, ["c started", "c cleaned up"])
+    assert (outcomes(error.run), told(error.run)) == (["completed", "failed", "cancelled"], ["a"])
+
+
+async def test_under_return_to_model_the_model_gets_all_three(autojump_clock):
+    run = await run_calls(*a_b_c([]), tool_concurrency=3, on_tool_error="return-to-model")
+    assert told(run) == ["a", "KeyError: 'b'", "c"]
+    assert [m.is_error for m in run.messages[2:5]] == [False, True, False]
+
+
+async def test_a_tools_on_error_overrides_the_agents():
+    strict = sleeper("t", 0, OSError(), on_error="fail-run")
+    await failure(run_calls(strict, on_tool_error="return-to-model"), ToolFailedError)
+
+
+async def test_tool_error_always_goes_to_the_model_even_from_a_nursery():
+    async def execute(input):
+        async with trio.open_nursery():
+            raise ToolError("no such ticket")
+
+    assert told(await run_calls(define_tool(id="t", execute=execute))) == ["no such ticket"]
+
+
+@pytest.mark.parametrize("limiter", [None, trio.CapacityLimiter(1)])
+async def test_no_queued_call_starts_after_a_failure_and_it_runs_on_continuing(limiter):
+    for _ in range(30):
+        log = []
+        tools = [
+            sleeper("bad", 0, OSError(), limiter=limiter),
+            sleeper("next", 0, None, log, limiter=limiter),
+        ]
+        agent = create_agent(id="a", tools=tools, tool_concurrency=2 if limiter else 1)
+        client = ScriptedClient(calls("bad", "next"))
+        error = await failure(agent.run("go", client=client))
+        assert log == []
+        run = await agent.continue_run(error.run, client=client)
+        assert (told(run), pending(run)) == (["next"], [("c1", "interrupted")])
+
+
+async def test_further_failures_are_on_the_first_in_call_order(autojump_clock):
+    def fails_in_cleanup(id, seconds):
+        async def execute(input, context):
+            with trio.CancelScope(shield=True):
+                await trio.sleep(seconds)
+            raise OSError(f"{id} after {context.signal.reason}")
+
+        return define_tool(id=id, execute=execute)
+
+    tools = fails_in_cleanup("a", 3), sleeper("b", 1, KeyError()), fails_in_cleanup("c", 2)
+    error = await failure(run_calls(*tools, tool_concurrency=3), ToolFailedError)
+    assert [each.tool_name for each in (error, *error.others)] == ["b", "a", "c"]
+    assert "c after sibling_failed" in "".join(traceback.format_exception(error))
+
+
+async def test_shielded_work_that_finishes_is_kept_as_completed(autojump_clock):
+    async def pay(input):
+        with trio.CancelScope(shield=True):
+            await trio.sleep(5)
+        return "paid"
+
+    tools = define_tool(id="pay", execute=pay), sleeper("bad", 1, OSError())
+    error = await failure(run_calls(*tools, tool_concurrency=2))
+    assert (trio.current_time(), told(error.run)) == (5, ["paid"])
+
+
+async def test_a_tool_that_gives_up_on_seeing_the_signal_has_not_completed(autojump_clock):
+    async def search(input, context):
+        with trio.CancelScope(shield=True):
+            await context.signal.wait()
+        return "half of it"
+
+    tools = define_tool(id="search", execute=search), sleeper("bad", 1, OSError())
+    run = (await failure(run_calls(*tools, tool_concurrency=2))).run
+    assert (outcomes(run), told(run)) == (["cancelled", "failed"], [])
+    assert run.steps[0].tool_results[0].result == "half of it"
+
+
+async def test_a_cancelled_run_has_cleaned_up_when_it_ends(autojump_clock):
+    log, events = [], []
+    with trio.move_on_after(1) as scope:
+        await run_calls(sleeper("t", 9, log=log), on_event=events.append)
+    assert scope.cancelled_caught
+    assert log == ["t started", "t cleaned up"]
+    assert types(events)[-3:] == ["tool.cancelled", "step.cancelled", "run.cancelled"]
+
+
+async def test_a_real_error_wins_over_a_cancellation(autojump_clock):
+    async def execute(input):
+        try:
+            await trio.sleep_forever()
+        finally:
+            raise OSError
+
+    with trio.move_on_after(1):
+        error = await failure(run_calls(define_tool(id="t", execute=execute)), ToolFailedError)
+    assert error.run.status == "failed"
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+async def test_an_interrupt_in_a_tool_passes_bare_after_cleanup(autojump_clock, kind):
+    log, events = [], []
+    tools = sleeper("a", 1, kind()), sleeper("b", 9, log=log)
+    await failure(run_calls(*tools, tool_concurrency=2, on_event=events.append), kind)
+    assert (log[-1], events[-1].type) == ("b cleaned up", "run.cancelled")
+
+
+async def test_run_is_a_checkpoint_even_if_the_client_is_not():
+    class Instant:
+        async def generate(self, request, sink):
+            return ModelResponse("hi")
+
+    with trio.testing.assert_checkpoints():
+        await create_agent(id="a").run("go", client=Instant())
