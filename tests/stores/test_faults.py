@@ -200,6 +200,22 @@ async def test_a_newer_format_is_refused_by_name(url):
             pass
 
 
+async def test_create_false_opens_only_a_store_that_exists_and_touches_nothing_else(url, tmp_path):
+    async def refused():
+        before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+        with pytest.raises(StoreError, match="no trio-agent store"):
+            async with open_store(url, create=False):
+                pass
+        assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+    await refused()
+    with connect(url) as connection:
+        connection.execute("CREATE TABLE theirs (n INTEGER)")
+    await refused()
+    async with open_store(url), open_store(url, create=False) as store:
+        await run_despite(store, None)
+
+
 @pytest.mark.parametrize("length", [1, 2, 3])
 async def test_a_journal_with_a_missing_row_is_refused(url, length):
     async with open_store(url) as store:

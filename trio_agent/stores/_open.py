@@ -9,12 +9,19 @@ from ._sql import Database, SqlStore
 
 
 @contextlib.asynccontextmanager
-async def open_store(url: str, lease: float = 30, timeout: float = 10) -> AsyncIterator[Store]:  # noqa: ASYNC109
+async def open_store(
+    url: str,
+    lease: float = 30,
+    timeout: float = 10,  # noqa: ASYNC109
+    *,
+    create: bool = True,
+) -> AsyncIterator[Store]:
     """Open the store at `url` for an `async with` block, creating its tables if need be.
 
     `url` is `sqlite:///relative.db`, `sqlite:////absolute.db`, or a `postgresql://` URL as libpq
     reads it. A run whose process dies can be continued after `lease` seconds. An operation that
-    takes over `timeout` seconds raises `StoreError`.
+    takes over `timeout` seconds raises `StoreError`. With `create=False`, so does a database that
+    holds no store yet, which is left untouched.
 
     Raises `ValueError` for a bad argument, `ImportError` without the `postgres` extra, and
     `StoreError` if the database cannot be opened or has a newer format. Leaving the block closes
@@ -22,7 +29,7 @@ async def open_store(url: str, lease: float = 30, timeout: float = 10) -> AsyncI
     """
     check_seconds("lease", lease)
     check_seconds("timeout", timeout)
-    store = SqlStore(_database(check_text("url", url), timeout), lease, timeout)
+    store = SqlStore(_database(check_text("url", url), timeout, create), lease, timeout)
     try:
         await store.prepare()
         yield store
@@ -30,12 +37,12 @@ async def open_store(url: str, lease: float = 30, timeout: float = 10) -> AsyncI
         await store.aclose()
 
 
-def _database(url: str, timeout: float) -> Database:
+def _database(url: str, timeout: float, create: bool) -> Database:
     # No error here quotes the URL, which may hold a password.
     if url.startswith(("postgresql://", "postgres://")):
         from ._postgres import Postgres
 
-        return Postgres(url, timeout)
+        return Postgres(url, timeout, create)
     if not url.startswith("sqlite:///") or "\0" in url:
         raise ValueError(
             "a store's URL must look like 'sqlite:///runs.db', 'sqlite:////absolute/runs.db' or "
@@ -46,4 +53,4 @@ def _database(url: str, timeout: float) -> Database:
         raise ValueError("a SQLite store needs a file; for runs in memory, use MemoryStore()")
     from ._sqlite import Sqlite
 
-    return Sqlite(path)
+    return Sqlite(path, create)

@@ -17,6 +17,7 @@ from ._tables import (
     batch_parameters,
     batch_table,
     check_format,
+    no_store,
     schema,
 )
 
@@ -83,7 +84,8 @@ _ADVICE = {
 class Postgres:
     dialect = _DIALECT
 
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, create: bool) -> None:
+        self._create = create
         self._timeout_ms = min(math.ceil(timeout * 1000), 2**31 - 1)
         self._settings: dict[str, Any] = {
             "fallback_application_name": "trio-agent",
@@ -128,7 +130,7 @@ class Postgres:
             self._configure(connection)
             with connection.transaction():
                 connection.execute("SELECT pg_advisory_xact_lock(%s)", [_SETUP_LOCK])
-                _create_what_is_missing(connection)
+                _create_what_is_missing(connection, self._create)
         self._pool.open()
 
     def query(self, statement: str, parameters: Mapping[str, Any]) -> list[Any]:
@@ -152,7 +154,7 @@ class Postgres:
         self._pool.close(_RECONNECT_EVERY)
 
 
-def _create_what_is_missing(connection: psycopg.Connection[Any]) -> None:
+def _create_what_is_missing(connection: psycopg.Connection[Any], may_create: bool) -> None:
     tables, function = connection.execute(
         """SELECT
             EXISTS (SELECT FROM pg_class
@@ -163,8 +165,10 @@ def _create_what_is_missing(connection: psycopg.Connection[Any]) -> None:
     if tables:
         for (version,) in connection.execute("SELECT version FROM trio_agent_format"):
             check_format(version, "this PostgreSQL database")
-    else:
+    elif may_create:
         connection.execute("; ".join(schema(_DIALECT)))
+    else:
+        raise no_store("this PostgreSQL database")
     if not function:
         connection.execute(f"CREATE FUNCTION {_FUNCTION}{_DEFINITION}")
 

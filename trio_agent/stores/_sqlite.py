@@ -9,7 +9,16 @@ from typing import Any
 
 from .._core.errors import StoreError
 from ._sql import Unavailable
-from ._tables import Dialect, Row, Statements, batch_parameters, batch_table, check_format, schema
+from ._tables import (
+    Dialect,
+    Row,
+    Statements,
+    batch_parameters,
+    batch_table,
+    check_format,
+    no_store,
+    schema,
+)
 
 # SQLite's own waits for a lock grow longer and longer, which starves the process that came first.
 # So it waits only this long, and the store tries again until its timeout.
@@ -36,19 +45,24 @@ class Sqlite:
         texts="json_each({})",
     )
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, create: bool) -> None:
         if sqlite3.sqlite_version_info < _OLDEST:
             raise StoreError(
                 f"this Python has SQLite {sqlite3.sqlite_version}: use one with 3.35 or later"
             )
         self._path = os.path.abspath(path)
+        self._create = create
         self._name = f"the SQLite database {self._path!r}"
         self._statements = Statements(self.dialect, batch_table(self.dialect))
         self._connections: dict[int, sqlite3.Connection] = {}
 
     def prepare(self) -> None:
+        if not (self._create or os.path.exists(self._path)):
+            raise no_store(self._name)
         with self._connection() as connection:
             ready = self._has_tables(connection)
+            if not (self._create or ready):
+                raise no_store(self._name)
             connection.execute("PRAGMA journal_mode = WAL").fetchall()
             if not ready:
                 with connection:

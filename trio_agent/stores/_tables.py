@@ -67,6 +67,10 @@ def check_format(version: int, database: str) -> None:
         )
 
 
+def no_store(database: str) -> StoreError:
+    return StoreError(f"there is no trio-agent store in {database}: check the URL")
+
+
 def key(text: str) -> str:
     """Any text as short ASCII without NUL, which a database can index. A usual id is unchanged."""
     escaped = text.encode("unicode_escape").decode()
