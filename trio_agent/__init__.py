@@ -103,6 +103,13 @@ from ._engine.stopping import (
     max_tokens_used as max_tokens_used,
     step_count_is as step_count_is,
 )
+from ._engine.strategies import (
+    HistoryStrategy as HistoryStrategy,
+    clear_tool_results as clear_tool_results,
+    combine_strategies as combine_strategies,
+    summarize_history as summarize_history,
+    trim_history as trim_history,
+)
 from ._engine.stream import Stream as Stream
 from ._tools.context import ToolContext as ToolContext
 from ._tools.decorator import tool as tool
