@@ -151,3 +151,17 @@ async def test_of_two_handoffs_in_a_turn_the_first_stands():
     client = ScriptedClient(calls("transfer_to_b", "transfer_to_c"), "done")
     run = await agent.run("go", client=client)
     assert (run.active_agent_id, outcomes(run)) == ("b", ["completed", "failed"])
+
+
+async def test_a_review_that_nobody_was_shown_is_not_accepted_by_continuing(autojump_clock):
+    log, events = [], []
+    child = create_agent(
+        id="child", tools=[sleeper("wire", log=log)], human_review=lambda review: Review("check")
+    )
+    tools = [child.as_tool(), sleeper("slow", 9, read_only=True)]
+    parent = create_agent(id="parent", tools=tools, tool_concurrency=2)
+    client = ScriptedClient([*delegate("p"), ToolCall("s", "slow")], calls("wire"))
+    with trio.move_on_after(1):
+        await parent.run("go", client=client, on_event=events.append)
+    run = await parent.continue_run(events[-1].run, client=client)
+    assert (run.pause.reason, log) == ("check", [])

@@ -85,7 +85,6 @@ async def decide(
     executions = await _walk(root, "", calls)
     for call_id, (kind, _) in decisions.items():
         _check_kind(root, call_id, kind, calls)
-    reviewed = next((x for x in executions if x.record.steps and x.record.steps[-1].held), None)
     for call_id, each in calls.items():
         decision = decisions.get(call_id)
         if each.tool is None and (decision is None or decision[0] != "rejection"):
@@ -96,6 +95,9 @@ async def decide(
         if decision is not None:
             await _write_decision(each, *decision, by)
 
+    # A review that was held by a run that did not get to pause has been shown to nobody.
+    shown = executions if root.previous_status == "waiting_for_human" else ()
+    reviewed = next((x for x in shown if x.record.steps and x.record.steps[-1].held), None)
     if reviewed is not None:
         reviewed.log.write(j.Reviewed())
         if human_input is not None:
