@@ -161,10 +161,10 @@ class ChatReply(Reply):
         index = delta.get("index")
         index = index if type(index) is int else None
         call = None if whole else self._by_index.get(index)
-        if call is not None and call.name:
+        arguments = arguments_text(function.get("arguments"))
+        if call is not None and call.name and (name or not arguments):
             # Some servers give every call the same index, and some of those give no ids.
-            ended = call.arguments and call.arguments[-1].endswith("}")
-            opens = name and ended and arguments_text(function.get("arguments")).startswith("{")
+            opens = arguments.startswith("{") and call.arguments and call.arguments[-1][-1] == "}"
             if (call_id != call.id) if call_id and call.id else opens:
                 call = None
         if call is None:
@@ -175,7 +175,7 @@ class ChatReply(Reply):
         call.id = call.id or call_id
         call.name = call.name or name
         call.extra_content = delta.get("extra_content") or call.extra_content
-        if arguments := arguments_text(function.get("arguments")):
+        if arguments:
             call.arguments.append(arguments)
 
     def _unannounced(self) -> Iterator[ToolCall]:

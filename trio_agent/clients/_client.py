@@ -220,6 +220,10 @@ class HttpClient:
         if transport is not None:
             await transport.aclose()
 
+    def is_cooling_down(self, model: str | None = None) -> bool:
+        """Whether a 429 is holding back requests for `model`, or for the client's own."""
+        return self._throttle.is_cooling_down(model or self._model)
+
     async def generate(self, request: ModelRequest, sink: Sink | None = None, /) -> ModelResponse:
         """Make one attempt, streaming to `sink` if there is one.
 

@@ -7,6 +7,7 @@ import attrs
 from .._core.errors import ModelError
 from .._core.messages import ToolCall
 from .._core.model import ModelClient, ModelRequest, ModelResponse, Sink
+from ._client import HttpClient
 
 
 @attrs.define
@@ -34,7 +35,8 @@ class _Witness:
 class FallbackClient:
     """Tries each client in turn until one answers. You open and close the clients.
 
-    A model named by the agent goes to the first client only: the others use their own.
+    A model named by the agent goes to the first client only: the others use their own. A client
+    that is cooling down after a 429 is tried last.
     """
 
     def __init__(self, first: ModelClient, /, *others: ModelClient) -> None:
@@ -52,19 +54,26 @@ class FallbackClient:
         witness = None if sink is None else _Witness(sink, request.on_tool_call)
         if witness and request.on_tool_call:
             request = attrs.evolve(request, on_tool_call=witness.call)
+        first, *others = self._clients
+        own_model = attrs.evolve(request, model=None)
+        attempts = [(first, request), *((client, own_model) for client in others)]
         errors: list[ModelError] = []
-        for client in self._clients:
+        for client, its_request in sorted(attempts, key=_must_wait):
             try:
-                return await client.generate(request, witness)
+                return await client.generate(its_request, witness)
             except ModelError as error:
                 errors.append(error)
             if witness and witness.published:
                 chosen = errors[-1]
                 break
-            request = attrs.evolve(request, model=None)
         else:
             chosen = next((error for error in errors if error.retryable), errors[0])
-        for number, other in enumerate(errors, 1):
+        for other in errors:
             if other is not chosen:
-                chosen.add_note(f"Client {number} failed too: {other}")
+                chosen.add_note(f"Another client failed too: {other}")
         raise chosen
+
+
+def _must_wait(attempt: tuple[ModelClient, ModelRequest]) -> bool:
+    client, request = attempt
+    return isinstance(client, HttpClient) and client.is_cooling_down(request.model)

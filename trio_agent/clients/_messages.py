@@ -42,6 +42,7 @@ _DELTAS = {
     "compaction_delta": ("content", "content"),
 }
 _THINKING = ("thinking", "redacted_thinking")
+_HOSTED = "server_tool_use"
 _MAX_PAUSES = 10
 _MAX_STRICT_TOOLS = 20
 _MAX_TOKENS, _MAX_TOKENS_THINKING = 8192, 32_000
@@ -239,6 +240,8 @@ class MessagesReply(Reply):
             elif kind in _THINKING:
                 positions.setdefault("reasoning", len(blocks))
             blocks.append(draft.build())
+        if self._stop_reason == "max_tokens" and blocks and blocks[-1].get("type") == _HOSTED:
+            blocks.pop()  # It will never have a result, and is refused without one.
         return Content(_text(blocks), "".join(self.thought), calls, blocks, positions)
 
 

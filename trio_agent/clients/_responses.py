@@ -288,7 +288,7 @@ class ResponsesCodec(Codec):
             if item.get("type") == "function_call":
                 if call := next(calls, None):
                     items.append({**item, **self._call(call)})
-            elif item.get("type") != "reasoning" or len(item.keys() - {"type", "summary"}) > 0:
+            elif item.keys() != {"type", "summary"}:  # Reasoning that only deltas told us of.
                 items.append(item)
         items += map(self._call, calls)
         while items and items[-1].get("type") == "reasoning":  # Refused unless something follows.

@@ -1,7 +1,8 @@
 """When a client may send: its own limits, and what the provider's 429s have taught it.
 
 After a 429, every request for that model waits out one cool-down. They then go in order of
-arrival, no more at once than the provider was still serving, and one more for each that it accepts.
+arrival, no more at once than the provider was still serving. That window grows again as TCP's
+does: quickly up to half the load that was refused, and slowly beyond.
 """
 
 import math
@@ -36,12 +37,16 @@ class _Gate:
         self._changed = trio.Event()
         self._in_flight = 0
         self._window = math.inf
+        self._safe_window = 0.0
         self._resume_at = -math.inf
         self._pause = _FIRST_PAUSE
         self._refused_since: float | None = None
 
+    def is_cooling_down(self) -> bool:
+        return self._resume_at > trio.current_time()
+
     def _opens_at(self) -> float:
-        if self._in_flight >= self._window:
+        if self._in_flight + 1 > self._window:
             return math.inf
         return max(self._resume_at, self._pace.next_at)
 
@@ -78,12 +83,14 @@ class _Gate:
 
     def accept(self) -> None:
         self.accepted += 1
-        self._window += 1
+        self._window += 1 if self._window < self._safe_window else 1 / self._window
         self._pause, self._refused_since = _FIRST_PAUSE, None
         self._changed.set()
 
     def refuse(self, wait: float | None) -> None:
         now = trio.current_time()
+        if self._refused_since is None and now >= self._resume_at:
+            self._safe_window = self._in_flight / 2
         if self._refused_since is None or now > self._resume_at + _LONGEST_PAUSE:
             self._pause, self._refused_since = _FIRST_PAUSE, now
         elif now >= self._resume_at:
@@ -97,6 +104,9 @@ class Throttle:
         self._slots = trio.Semaphore(max_concurrency)
         self._pace = _Pace(requests_per_minute)
         self._gates: dict[str, _Gate] = {}
+
+    def is_cooling_down(self, model: str | None) -> bool:
+        return model in self._gates and self._gates[model].is_cooling_down()
 
     async def run(self, model: str, send: Callable[[Callable[[], None]], Awaitable[None]]) -> None:
         """Await `send(on_accepted)` when its turn comes."""
