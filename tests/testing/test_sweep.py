@@ -11,10 +11,12 @@ from trio_agent import (
     ToolContext,
     ToolError,
     ToolFailedError,
+    create_agent,
     define_tool,
     tool,
 )
-from trio_agent.testing import call_tool, sweep_cancellation, sweep_tool
+from trio_agent.stores import MemoryStore
+from trio_agent.testing import ScriptedClient, call_tool, sweep_cancellation, sweep_tool
 
 
 def marked(fn):
@@ -120,6 +122,12 @@ def test_a_scenario_with_threads_is_swept_without_a_false_timeout():
 
     assert sweep_cancellation(scenario, seeds=[0], patience=0.001) > 5
     assert len(reached) == 3
+
+
+def test_the_runs_of_a_sweep_can_share_a_store():
+    store, client = MemoryStore(), ScriptedClient("done", repeat=True)
+    sweep_cancellation(lambda: create_agent(id="a").run("hi", client=client, store=store))
+    assert {run.status for run in trio.run(store.list)} == {"completed", "cancelled"}
 
 
 def test_a_scenario_with_no_checkpoint_is_still_checked():

@@ -183,6 +183,7 @@ def add_others(first: AgentError, others: Sequence[AgentError]) -> AgentError:
         if other is not first and other not in first.others:
             first.others += (other,)
             first.add_note("\nThere was also:\n" + "".join(traceback.format_exception(other)))
+            first.others += tuple(each for each in other.others if each not in first.others)
     return first
 
 

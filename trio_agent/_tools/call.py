@@ -127,8 +127,8 @@ class Call:
             signal._note("cancelled")
         if signal._finish() is None and isinstance(self.interruption, ToolCancelled):
             self.errors.append(RuntimeError("ToolCancelled was raised, but not by the signal"))
-        if signal._errors:
-            self.errors += signal._errors
+        for raised in signal._errors:
+            self.caught(raised)
         if self.returned:
             self._keep(value)
         elif self._yields is not None and self._yields.final is not None:
@@ -159,7 +159,9 @@ class Call:
                 shield=True, relative_deadline=self.tool.cleanup_timeout
             ) as scope:
                 try:
-                    await invoke(fn, *args)
+                    # Not through `invoke`, which would let Ctrl-C cut it short.
+                    if inspect.isawaitable(result := fn(*args)):
+                        await result
                 except BaseException as error:
                     if isinstance(ungroup(error), trio.Cancelled) and scope.cancel_called:
                         logger.warning("cleanup of tool %r ran past cleanup_timeout", self.tool.id)
@@ -181,6 +183,9 @@ class Call:
             self.result = self.tool._check_result(value.value if type(value) is Final else value)
         except Invalid as problem:
             self.invalid = problem
+        except BaseException as error:  # a validator that exits must not skip the cleanup
+            self.returned = False
+            self.caught(error)
 
     def _through_middleware(self, depth: int, input: Any) -> Awaitable[Any]:
         if depth == len(self._middleware):
@@ -219,7 +224,10 @@ class Call:
         assert self.tool._body is not None
         value = self.tool._body.call(input, self.context)
         if isinstance(value, GeneratorType):
-            return self._new_yields().drive(value)
+            value = self._new_yields().drive(value)
+        if not isinstance(value, Awaitable | AsyncGeneratorType):
+            # The work is done: a cancellation before Trio hears of that has nothing to interrupt.
+            self.context.signal._callbacks.clear()
         return value
 
     def _new_yields(self) -> Yields:

@@ -118,6 +118,7 @@ class ToolContext(Generic[Deps_co]):
         if self.signal._live:
             self.signal._on_loop(self._keep_progress, value)
 
+    @trio.lowlevel.enable_ki_protection
     def defer(self, fn: Callable[[Unpack[Args]], object], *args: Unpack[Args]) -> None:  # noqa: UP044
         """Call `fn(*args)`, plain or async, when the call ends, however it ends.
 

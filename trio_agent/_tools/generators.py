@@ -1,12 +1,12 @@
 """Driving generator tools: each value is progress, until `Final`."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import Generator
+from types import AsyncGeneratorType
 from typing import Any
 
 import trio
 
-from .._core.errors import SchemaValidationError
 from .context import ToolContext
 from .definition import Final
 
@@ -22,22 +22,24 @@ class Yields:
         self.final: Final[Any] | None = None
         self._seen_cancelled = False
 
-    async def drive_async(self, generator: AsyncGenerator[Any, None]) -> Any:
+    async def drive_async(self, generator: "AsyncGeneratorType[Any, None]") -> Any:
         # The generator may be inside its own cancel scope or nursery at a yield. So this task
         # alone advances and closes it, and what is raised between two yields is raised inside it.
-        async with contextlib.aclosing(generator):
-            problem: BaseException | None = None
-            while True:
-                try:
-                    value = await (generator.athrow(problem) if problem else anext(generator))
-                except StopAsyncIteration:
-                    return self._result()
-                problem = None
-                try:
+        problem: BaseException | None = None
+        while True:
+            try:
+                value = await (anext(generator) if problem is None else generator.athrow(problem))
+                while True:
                     if self._take(value):
                         await self._between_yields()
-                except (trio.Cancelled, SchemaValidationError) as error:
-                    problem = error
+                    value = await anext(generator)
+            except StopAsyncIteration:
+                break
+            except BaseException as error:  # Ctrl-C too, which can come at any line
+                if generator.ag_frame is None:
+                    raise
+                problem = error
+        return self._result()
 
     def drive(self, generator: Generator[Any, None, Any]) -> Any:
         with contextlib.closing(generator):

@@ -34,7 +34,7 @@ class CancelSignal:
         self._alarm: trio.CancelScope | None = None
         self._event: trio.Event | None = None
         self._callbacks: list[Callable[[], object]] = []
-        self._errors: list[Exception] = []
+        self._errors: list[BaseException] = []
 
     def __repr__(self) -> str:
         return f"<CancelSignal reason={self._reason!r}>"
@@ -149,7 +149,7 @@ class CancelSignal:
             self._observed = True
             try:
                 fn()
-            except Exception as error:
+            except BaseException as error:
                 self._errors.append(error)
 
     def _set_alarm(self) -> None:

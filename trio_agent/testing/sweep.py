@@ -18,6 +18,7 @@ import trio
 from trio.lowlevel import Task
 
 from .._core.errors import describe
+from .._core.sources import Sources, current_sources
 from .._tools.callbacks import is_async
 from .._tools.checks import check_count, check_seconds, check_type
 from ._internals import drop_shields, wakes_cancelled
@@ -122,6 +123,8 @@ class _Trial(trio.abc.Instrument):
 
     async def _main(self, scenario: Scenario) -> None:
         self._root = trio.lowlevel.current_task()
+        # The runs may share a store, so their ids must not follow from the seed.
+        current_sources().new_id = Sources().new_id  # type: ignore[method-assign]
         trio.lowlevel.add_instrument(self)
         try:
             with self._scope:
