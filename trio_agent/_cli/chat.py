@@ -7,11 +7,20 @@ from typing import Any
 
 import attrs
 
-from trio_agent import Agent, AgentError, ModelClient, Run, RunOptions, Store
+from trio_agent import (
+    Agent,
+    AgentError,
+    ModelClient,
+    Run,
+    RunOptions,
+    SchemaValidationError,
+    Store,
+    Stream,
+)
 from trio_agent.stores import open_store
 
-from .decisions import Decisions, ask_decisions, parse_json, show_pause
-from .opening import client_for, existing_store, stored_run
+from .decisions import Decisions, ask_decisions, is_review, parse_json, show_pause
+from .opening import client_for, stored_run
 from .runs import summarise
 from .terminal import INTERRUPTED, CommandError, Style, Terminal, complain
 from .timeline import Timeline
@@ -53,13 +62,13 @@ class Session:
                 return False
             try:
                 await self.go_on(decisions)
-            except ValueError as error:
-                if isinstance(error, AgentError) and error.has_run:
+            except SchemaValidationError as error:
+                if error.has_run:  # the run went on and failed; otherwise nothing has changed
                     raise
                 self.terminal.line((Style.RED, f"Not decided: {error}"))
         return True
 
-    async def _follow(self, opening: Any) -> None:
+    async def _follow(self, opening: contextlib.AbstractAsyncContextManager[Stream[Any]]) -> None:
         try:
             self.run = await self._timeline.follow(opening)
         except AgentError as error:
@@ -136,12 +145,19 @@ async def resume(args: argparse.Namespace, terminal: Terminal) -> int:
     )
     if args.reason is not None and not args.reject:
         raise CommandError("--reason goes with --reject")
-    async with existing_store(args.store) as store:
-        run = await stored_run(store, args.run)
+    async with open_store(args.store, create=False) as store:
+        run: Run[Any] = await args.agent.restore(await stored_run(store, args.run))
         async with client_for(args) as client:
             session = Session(args.agent, client, store, terminal, args.by, run)
-            # Any continuation accepts a reply that is under review, so that takes a decision too.
-            if run.pause is None or decisions != Decisions() or args.accept:
+            decided = decisions != Decisions()
+            if run.pause is not None and is_review(run.pause):
+                # Any continuation would accept the reply, so it must be asked for.
+                if decided and not args.accept and args.message is None:
+                    raise CommandError(
+                        f"run {run.id} waits for a review: add --accept or --message"
+                    )
+                decided = decided or args.accept
+            if run.pause is None or decided:
                 await session.go_on(decisions)
             elif not terminal.interactive:
                 raise CommandError(

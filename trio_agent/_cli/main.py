@@ -41,6 +41,10 @@ async def demo(args: argparse.Namespace, terminal: Terminal) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     logging.lastResort = _LogHandler(logging.WARNING)
+    if sys.stdout is None:
+        complain("standard output is closed")
+        return 1
+    sys.stdin = sys.stdin or io.StringIO()  # a closed one has ended
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():

@@ -1,20 +1,15 @@
 """From what the user typed to an agent, a client, a store or a run."""
 
 import argparse
-import contextlib
 import importlib
 import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import AsyncIterator
 from typing import Any
-
-import trio
 
 from trio_agent import Agent, Run, Store
 from trio_agent.clients import HttpClient, open_client
-from trio_agent.stores import open_store
 
 from .terminal import CommandError
 
@@ -61,16 +56,6 @@ def client_for(args: argparse.Namespace) -> HttpClient:
         # The name stays out of the message, in case the key itself was given in its place.
         raise CommandError("the environment variable that --api-key-env names is not set")
     return open_client(args.model, args.base_url, key)
-
-
-@contextlib.asynccontextmanager
-async def existing_store(url: str) -> AsyncIterator[Store]:
-    """Like `open_store`, except that a mistyped path does not become an empty database."""
-    path = url.removeprefix("sqlite:///")
-    if path != url and not await trio.Path(path).is_file():
-        raise CommandError(f"there is no database at {(await trio.Path.cwd()) / path}")
-    async with open_store(url) as store:
-        yield store
 
 
 async def stored_run(store: Store, run_id: str) -> Run[Any]:

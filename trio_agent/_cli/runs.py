@@ -8,14 +8,15 @@ from typing import Any
 import attrs
 
 from trio_agent import Message, Run, RunSummary
+from trio_agent.stores import open_store
 
 from .decisions import show_pause
-from .opening import existing_store, stored_run
+from .opening import stored_run
 from .terminal import Style, Terminal, one_line
 
 
 async def runs(args: argparse.Namespace, terminal: Terminal) -> int:
-    async with existing_store(args.store) as store:
+    async with open_store(args.store, create=False) as store:
         found = await store.list(status=args.status, agent_id=args.agent, limit=args.limit)
     if args.json:
         terminal.block(json.dumps([attrs.asdict(summary) for summary in found], indent=2))
@@ -35,7 +36,7 @@ def _row(summary: RunSummary) -> tuple[str, str, str, str]:
 
 
 async def show(args: argparse.Namespace, terminal: Terminal) -> int:
-    async with existing_store(args.store) as store:
+    async with open_store(args.store, create=False) as store:
         run = await stored_run(store, args.run)
     if args.json:
         terminal.block(json.dumps(json.loads(run.to_json())))

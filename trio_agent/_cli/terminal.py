@@ -108,6 +108,10 @@ class Terminal:
             self._send(text)
             self._line_is_open = not text.endswith("\n")
 
+    def erase_echo(self) -> None:
+        """Have the next line replace the `^C` that a screen has just echoed."""
+        self._line_is_passing = self._live and not self._line_is_open
+
     def end_line(self) -> None:
         if self._line_is_open or self._line_is_passing:
             self._send("\r\x1b[K" if self._line_is_passing else "\n")

@@ -35,7 +35,7 @@ class Timeline:
         self._began = trio.current_time()
         self._calls: dict[str, _Call] = {}
         self._lanes = [0] * _MOST_LANES  # how many calls are in each; the last is shared
-        self._told: set[str] = set()
+        self._shown: set[tuple[str, str]] = set()  # call ids, with how each ended badly
         self._speaking = False
         self._failure = ""
 
@@ -46,6 +46,7 @@ class Timeline:
 
             def cancel(*_: object) -> None:
                 signal.signal(signal.SIGINT, usual)
+                token.run_sync_soon(self._terminal.erase_echo)
                 token.run_sync_soon(stream.cancel)
 
             signal.signal(signal.SIGINT, cancel)
@@ -76,14 +77,15 @@ class Timeline:
                     self._terminal.line()
                     self._terminal.label((Style.BOLD, self._speaker))
                 self._speaking = True
-                self._terminal.flow(event.delta)
+                self._terminal.flow(event.delta.replace("\n", "\n" + " " * len(self._speaker)))
             case ta.ToolEvent():
                 self._show_call(event)
             case ta.StepCompletedEvent():
                 # A rejected call, or one that the model got wrong, has no events of its own.
                 for result in event.step.tool_results:
-                    if result.error and result.tool_call_id not in self._told:
-                        self._told.add(result.tool_call_id)
+                    ending = (result.tool_call_id, result.outcome)
+                    if result.error and ending not in self._shown:
+                        self._shown.add(ending)
                         self.note(result.tool_name, result.error, Style.YELLOW)
             case ta.RunStoppedEvent():
                 self.note("stopped", event.run.stop_reason or "", Style.YELLOW)
@@ -107,10 +109,11 @@ class Timeline:
             case ta.ToolCompletedEvent():
                 self._row(name, as_text(event.result), {call.lane: (Style.GREEN, "✓")})
             case ta.ToolFailedEvent():
-                self._told.add(call_id)
+                self._shown.add((call_id, event.outcome))
                 error = event.error.removeprefix(f"tool {name!r} ")
                 self._rows(name, error, {call.lane: (Style.RED, "✗")}, Style.RED)
             case ta.ToolCancelledEvent():
+                self._shown.add((call_id, event.outcome))
                 self._row(name, event.outcome, {call.lane: (Style.YELLOW, "■")}, Style.YELLOW)
 
     def _rows(self, name: str, prose: str, marks: _Marks, style: Style) -> None:

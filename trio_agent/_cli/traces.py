@@ -8,15 +8,16 @@ from typing import Any
 
 from trio_agent import Run
 from trio_agent.integrations.trace import render_trace
+from trio_agent.stores import open_store
 
-from .opening import existing_store, stored_run
+from .opening import stored_run
 from .terminal import CommandError, Style, Terminal
 
 _MARK = b'<meta name="generator" content="trio-agent">'
 
 
 async def trace(args: argparse.Namespace, terminal: Terminal) -> int:
-    async with existing_store(args.store) as store:
+    async with open_store(args.store, create=False) as store:
         run = await stored_run(store, args.run)
     save_trace(run, args.output, terminal)
     return 0

@@ -18,7 +18,7 @@ _PAGES: dict[str, tuple[float, Any]] = {
     "/docs/checkout": (0.5, {"runbook": "Roll back the latest deploy."}),
     "/status/checkout": (0.25, {"state": "degraded", "p99_ms": 8200}),
     "/incidents/checkout": (0.4, {"open": "INC-7", "since": "deploy 311"}),
-    "/on-call": (0.3, {"paged": "checkout on-call"}),
+    "/on-call": (0.3, {"paged": "the on-call"}),
 }
 _STALLS = "/logs/checkout"
 _FIRST_LOG_LINES = b"checkout: upstream took too long\n" * 64

@@ -56,8 +56,8 @@ def _answer(request: ModelRequest) -> str:
             found[message.tool_call_id] = json.loads(message.text)
     incident = found["fetch-incidents"]
     return (
-        f"Checkout has been {found['fetch-status']['state']} since {incident['since']} "
-        f"({incident['open']}), and I have paged\n"
-        f"       {found['page-on-call']['paged']}. "
+        f"Checkout is {found['fetch-status']['state']} since {incident['since']} "
+        f"({incident['open']}), so I paged "
+        f"{found['page-on-call']['paged']}.\n"
         f"The runbook says: {found['fetch-docs']['runbook']}"
     )

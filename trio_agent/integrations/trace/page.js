@@ -6,6 +6,7 @@ const run = JSON.parse(byId("data").textContent);
 
 const ROW_HEIGHT = 26;
 const ROWS_IN_PAGE = 50;
+const MANY_LANES = 150; // past this, the whole run's scale leaves nothing to see
 const SHORT_TEXT = 20000;
 const UNSEEN = /[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 const PROBLEMS = ["failed", "timed_out", "cancelled", "rejected", "abandoned", "interrupted"];
@@ -28,10 +29,11 @@ const count = (number) => number.toLocaleString("en");
 function duration(seconds) {
   if (seconds < 0.9995) return `${+(seconds * 1000).toPrecision(seconds < 0.1 ? 2 : 3)} ms`;
   if (seconds < 60) return `${+seconds.toPrecision(3)} s`;
-  const minutes = Math.floor(seconds / 60);
-  if (minutes < 60) return `${minutes} min ${Math.floor(seconds % 60)} s`;
-  const hours = Math.floor(minutes / 60);
-  return hours < 48 ? `${hours} h ${minutes % 60} min` : `${Math.floor(hours / 24)} d ${hours % 24} h`;
+  const pair = (total, size, large, small) =>
+    `${Math.floor(total / size)} ${large}` + (total % size ? ` ${total % size} ${small}` : "");
+  if (seconds < 3600) return pair(Math.round(seconds), 60, "min", "s");
+  if (seconds < 172800) return pair(Math.round(seconds / 60), 60, "h", "min");
+  return pair(Math.round(seconds / 3600), 24, "d", "h");
 }
 
 function clockTime(seconds, digits) {
@@ -123,11 +125,18 @@ function drawAxis() {
     for (let n = 0; n < 100 && (first + n) * step <= last; n++) {
       const time = (first + n) * step;
       if ((share(time) - previous) * width < 70) continue;
+      if (pause && (share(pause.start) - share(time)) * width < 16) continue;
       previous = share(time);
       ticks.append(position(make("span", "", clockTime(time, digits)), time));
       backdrop.append(position(make("div", "rule"), time));
     }
-    start = pause?.end;
+    if (!pause) break;
+    start = pause.end;
+    const middle = (pause.start + pause.end) / 2;
+    if ((share(pause.end) - share(pause.start)) * width > 44) {
+      ticks.append(position(make("span", "fold", duration(pause.end - pause.start)), middle));
+      previous = share(middle);
+    }
   }
   for (const { start, end, folded } of pauses) {
     const wide = (share(end) - share(start)) * width > 8;
@@ -142,23 +151,29 @@ function drawAxis() {
 let shown = lanes;
 let selected = null;
 
-function drawRow(lane) {
-  const label = make("div", "label", make("span", "name", lane.name), make("span", "hint", lane.hint));
-  label.style.setProperty("--depth", lane.depth);
-  const retries = lane.spans.filter((span) => span.kind === "failed").length;
-  if (!["", "completed", "replied"].includes(lane.status)) label.append(badge(lane.status));
-  else if (lane.troubled) label.append(make("span", "badge timed_out", lane.kind === "model" ? `retried ×${retries}` : "continued"));
+// A call's input loses its punctuation here, to show more in less room. The panel has it exactly.
+const hint = ({ kind, hint }) =>
+  kind === "call" ? hint.replace(/"(\w+)":\s*/g, "$1: ").replace(/^{|}$|"/g, "").replace(/,(?=\w+: )/g, ", ") : hint;
 
-  const track = make("div", "track");
+function drawRow(lane) {
+  const label = make("div", "label", make("span", "name", lane.name), make("span", "hint", hint(lane)));
+  label.style.setProperty("--depth", lane.depth);
+  const attempts = lane.spans.filter(({ kind }) => !["backoff", "queued", "waiting", "paused"].includes(kind));
+  if (!["", "completed", "replied"].includes(lane.status)) label.append(badge(lane.status));
+  else if (lane.troubled) label.append(make("span", "badge timed_out", `${attempts.length} attempts`));
+  else if (lane.kind === "call" && lane.children.length) label.append(make("span", "badge agent", "sub-agent"));
+
+  const track = make("div", `track ${lane.status}`);
   for (const { kind, start, end } of lane.spans) {
     const bar = position(make("div", `bar ${kind}`), start, kind === "moment" ? undefined : end);
     bar.title = kind === "moment" ? clockTime(start, 3) : `${word(kind)}, ${duration(end - start)}`;
     track.append(bar);
   }
+  const roomy = share(lane.end) - share(lane.start) > 0.01;
   let previous = -Infinity;
   for (const [time] of lane.progress) {
     const at = share(time);
-    if (at < 0 || at > 1 || at - previous < 0.01) continue; // the panel lists them all
+    if (at < 0 || at > 1 || at - previous < 0.01 || !roomy) continue; // the panel lists them all
     previous = at;
     track.append(position(make("div", "report"), time));
   }
@@ -199,7 +214,7 @@ function drawLanes() {
   byId("lanes").replaceChildren(shown.length ? pages : make("p", "empty", "No lane matches."));
 }
 
-function zoom(from, to) {
+function setView(from, to) {
   view = from === undefined ? whole : [from, Math.max(to, from + 1e-5)];
   byId("reset").hidden = view === whole;
   byId("advice").hidden = view !== whole;
@@ -207,10 +222,24 @@ function zoom(from, to) {
   drawLanes();
 }
 
-function zoomToLane(lane) {
-  const end = lane.children.reduce((latest, child) => Math.max(latest, child.end), lane.end);
-  const margin = (place(end) - place(lane.start)) * 0.04 || whole[1] * 0.01;
-  zoom(Math.max(place(lane.start) - margin, 0), place(end) + margin);
+function around(some) {
+  const from = place(some.reduce((earliest, lane) => Math.min(earliest, lane.start), Infinity));
+  const to = place(some.reduce((latest, lane) => Math.max(latest, lane.end), 0));
+  const margin = (to - from) * 0.03 || whole[1] * 0.01;
+  return [Math.max(from - margin, 0), to + margin];
+}
+
+function zoom(from, to) {
+  byId("follow").checked = false;
+  setView(from, to);
+}
+
+const zoomToLane = (lane) => zoom(...around([lane, ...lane.children]));
+
+function follow() {
+  const { scrollTop, clientHeight } = byId("scroller");
+  const inSight = shown.slice(scrollTop / ROW_HEIGHT, (scrollTop + clientHeight) / ROW_HEIGHT);
+  if (byId("follow").checked && inSight.length) setView(...around(inSight));
 }
 
 function filter() {
@@ -224,6 +253,7 @@ function filter() {
   shown = lanes.filter((lane) => kept.has(lane));
   byId("scroller").scrollTop = 0;
   drawLanes();
+  follow();
 }
 
 // The panel
@@ -334,6 +364,8 @@ byId("lanes").onkeydown = (event) => {
 };
 byId("reset").onclick = () => zoom();
 byId("filter").oninput = byId("problems").onchange = filter;
+byId("scroller").onscroll = follow;
+byId("follow").onchange = () => (byId("follow").checked ? follow() : zoom());
 byId("tab-lane").onclick = showLane;
 byId("tab-run").onclick = showRun;
 byId("tab-messages").onclick = () => openTab("messages", run.messages.map(text));
@@ -367,4 +399,6 @@ for (const [className, name] of [
   byId("legend").append(make("li", "", make("div", className), name));
 }
 zoom();
+byId("follow").checked = lanes.length > MANY_LANES;
+follow();
 showRun();

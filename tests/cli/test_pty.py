@@ -1,0 +1,108 @@
+"""The command on a terminal of its own, where Ctrl-C is a keystroke."""
+
+import contextlib
+import os
+import select
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from .conftest import COMMAND, STALL, STORE, call, done
+
+CTRL_C, CTRL_D = "\x03", "\x04"
+_LOGIN = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+
+
+class Screen:
+    def __init__(self, descriptor, process):
+        self._descriptor, self._process, self._unread = descriptor, process, b""
+
+    def press(self, keys, *, after):
+        """Wait for `after` to appear, type `keys`, and return what came before."""
+        while after.encode() not in self._unread:
+            assert select.select([self._descriptor], [], [], 60)[0], self._unread
+            self._unread += os.read(self._descriptor, 65536)
+        before, _, self._unread = self._unread.partition(after.encode())
+        if keys == CTRL_C:
+            # Python's `input` misses a signal that comes between its prompt and its wait.
+            self._wait_until_asleep()
+        os.write(self._descriptor, keys.encode())
+        return before.decode()
+
+    def _wait_until_asleep(self):
+        stat = Path(f"/proc/{self._process.pid}/stat")
+        time.sleep(0.02)
+        while stat.exists() and ") R " in stat.read_text():
+            time.sleep(0.02)
+
+    def status(self):
+        with contextlib.suppress(OSError):
+            while select.select([self._descriptor], [], [], 60)[0]:
+                if not os.read(self._descriptor, 65536):
+                    break
+        return self._process.wait(60)
+
+
+@pytest.fixture
+def start(model, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    with contextlib.ExitStack() as stack:
+
+        def start(*args):
+            ours, theirs = os.openpty()
+            stack.callback(os.close, ours)
+            command = [sys.executable, "-c", _LOGIN, COMMAND, *args, *model.args]
+            process = stack.enter_context(subprocess.Popen(command, stdin=theirs))
+            stack.callback(process.kill)
+            os.close(theirs)
+            return Screen(ours, process)
+
+        yield start
+
+
+def test_ctrl_c_cancels_the_turn_and_keeps_the_conversation(start, model):
+    model.replies += [
+        ["Half an", STALL],
+        [call("hang")],
+        [call("refund", "c2", amount=5)],
+        ["Yes."],
+    ]
+    screen = start("chat", "app:agent")
+    screen.press("one\n", after="you> ")
+    screen.press(CTRL_C, after="Half an")
+    assert "Cancelled" in screen.press("two\n", after="you> ")
+    screen.press(CTRL_C, after="hanging")
+    assert "Cancelled" in screen.press("three\n", after="you> ")
+    screen.press(CTRL_C, after="to edit: ")
+    assert "Cancelled" in screen.press(CTRL_C, after="you> ")
+    screen.press("four\n", after="you> ")
+    assert "Yes." in screen.press(CTRL_D, after="you> ")
+
+    assert (screen.status(), done()) == (0, ["cleaned up"])
+    messages = model.requests[-1]
+    users = [message["content"] for message in messages if message["role"] == "user"]
+    assert users == ["one", "two", "three", "four"]
+    assert messages[1]["content"] == "Half an"
+
+
+def test_much_progress_shares_one_line_and_two_ctrl_cs_at_the_prompt_leave(start, model):
+    model.replies += [[call("flood")], ["ok"]]
+    screen = start("chat", "app:agent")
+    screen.press("go\n", after="you> ")
+    shown = screen.press(CTRL_C, after="you> ")
+    lasting = [line.rpartition("\r")[2] for line in shown.split("\r\n")]
+    assert "report 49" in shown
+    assert sum("report" in line for line in lasting) == 5
+    screen.press(CTRL_C, after="you> ")
+    assert screen.status() == 130
+
+
+def test_resume_asks_on_a_terminal_and_ctrl_d_approves_nothing(start, stored):
+    run = stored([call("refund", amount=5)], ["ok"])
+    for keys, effects in (CTRL_D, []), ("y\n", ["refund 5"]):
+        screen = start("resume", run, "app:agent", *STORE)
+        assert '"amount": 5' in screen.press(keys, after="to edit: ")
+        assert (screen.status(), done()) == (0, effects)

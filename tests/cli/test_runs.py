@@ -1,0 +1,90 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from trio_agent import Run
+from trio_agent.integrations.trace import render_trace
+
+from .conftest import STORE, call, done
+
+
+@pytest.fixture
+def resume(cli, model):
+    return lambda run, *args, agent="app:agent": cli(
+        "resume", run, agent, *STORE, *model.args, *args
+    )
+
+
+def test_runs_are_listed_newest_first_and_can_be_filtered(cli, stored):
+    old, new = stored(["ok"]), stored([call("refund", amount=5)])
+    rows = [line.split()[:3] for line in cli("runs", *STORE).out.splitlines()[1:]]
+    assert rows == [[new, "shop", "waiting_for_human"], [old, "shop", "completed"]]
+    found = json.loads(cli("runs", *STORE, "--json", "--status", "completed").out)
+    assert [(run["id"], run["status"]) for run in found] == [(old, "completed")]
+    assert cli("runs", *STORE, "--agent", "other").out == "No runs.\n"
+
+
+def test_show_gives_the_conversation_and_what_the_run_waits_for(cli, stored):
+    run = stored([call("count")], ["Paying.", call("refund", "c2", amount=5)])
+    assert cli("show", run, *STORE).out.replace(run, "RUN").splitlines() == [
+        "RUN of shop: waiting_for_human, 2 steps",
+        *("", "user", "  go"),
+        *("", "assistant", "  → count [c1] {}"),
+        *("", "count [c1]", "  1"),
+        *("", "assistant", "  Paying.", '  → refund [c2] {"amount": 5}'),
+        *("", "refund [c2] needs approval", "  {", '    "amount": 5', "  }"),
+    ]
+
+
+def test_trace_writes_the_page_of_the_run_and_may_replace_an_earlier_one(cli, stored):
+    for run in stored(["one"]), stored(["two"]):
+        assert cli("trace", run, *STORE, "--output", "t.html").status == 0
+        page = render_trace(Run.from_json(cli("show", run, *STORE, "--json").out))
+        assert Path("t.html").read_text(encoding="utf-8") == page
+
+
+def test_resume_takes_every_kind_of_decision_and_leaves_the_rest_waiting(
+    cli, stored, resume, model
+):
+    run = stored([*(call("refund", f"r{n}", amount=n) for n in range(3)), call("weigh", "w")])
+    first = resume(run, "--approve", "r0", "--edit", "r1", '{"amount": 9}', "--by", "manager")
+    assert (first.status, done()) == (0, ["refund 0", "refund 9"])
+    assert "weigh [w] needs its result" in first.out
+
+    model.replies.append(["All done."])
+    last = resume(run, "--reject", "r2", "--reason", "no", "--result", "w", "3", "--message", "ta")
+    assert last.out.endswith(f"All done.\n\n{run}: completed, 2 steps\n")
+    told = [message["content"] for message in model.requests[-1][-3:]]
+    assert told == ["Error: The call was rejected: no", "3", "ta"]
+    assert '"by": "manager"' in cli("show", run, *STORE, "--json").out
+
+
+def test_a_failed_call_runs_again_only_when_asked(stored, resume):
+    run = stored([call("echo", text="boom", then="raise")])
+    assert "echo [c1] was interrupted" in resume(run).out
+    assert "RuntimeError: boom" in resume(run, "--rerun", "c1").complaint
+
+
+def test_a_reply_under_review_is_not_accepted_without_saying_so(stored, resume):
+    run = stored(["ok"], agent="app:reviewed")
+    assert "none was given" in resume(run, agent="app:reviewed").complaint
+    assert "add --accept" in resume(run, "--approve", "c1", agent="app:reviewed").complaint
+    assert "completed" in resume(run, "--accept", agent="app:reviewed").out
+
+
+def test_a_wrong_decision_is_one_line_and_changes_nothing(cli, stored, resume):
+    run = stored([call("refund", amount=5)])
+    before = cli("show", run, *STORE, "--json").out
+    for args, expected in [
+        (("--approve", "c9"), "those that are: ['c1']"),
+        (("--edit", "c1", "{amount: 1}"), "--edit c1: that is not JSON"),
+        (("--edit", "c1", '{"amount": "1"}'), "amount"),
+        (("--edit", "c1", "{}", "--edit", "c1", "{}"), "two decisions"),
+        (("--approve", "c1", "--reject", "c1"), "two decisions"),
+        (("--approve", "c1", "--reason", "no"), "--reason goes with --reject"),
+        (("--result", "c1", "1"), "pending as 'approval'"),
+    ]:
+        assert expected in resume(run, *args).complaint
+    assert "belongs to agent 'shop'" in resume(run, "--approve", "c1", agent="app:boss").complaint
+    assert (cli("show", run, *STORE, "--json").out, done()) == (before, [])
