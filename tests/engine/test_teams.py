@@ -165,3 +165,13 @@ async def test_a_review_that_nobody_was_shown_is_not_accepted_by_continuing(auto
         await parent.run("go", client=client, on_event=events.append)
     run = await parent.continue_run(events[-1].run, client=client)
     assert (run.pause.reason, log) == ("check", [])
+
+
+async def test_no_child_starts_once_its_siblings_have_spent_the_budget():
+    parent = team(stop_when=max_tokens_used(100))
+    client = ScriptedClient(delegate("p", "q"), spending(1500), "second", "done")
+    run = await parent.run("go", client=client)
+    run = await parent.continue_run(run, client=client)
+    assert (run.stop_reason, told(run), len(client.requests)) == ("max_tokens:100", ["answer"], 2)
+    run = await parent.continue_run(run, client=client, stop_when=())
+    assert told(run) == ["answer", "second"]

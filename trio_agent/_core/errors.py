@@ -30,18 +30,18 @@ Target = Literal["tool_input", "tool_output", "tool_event", "agent_output"]
 class AgentError(Exception):
     """A run failed, or could not begin.
 
-    `run` is the run as it ended, which can be continued. It is missing, and `has_run` is false,
+    `run` is the run as it ended, which can be continued. It is `None`, and `has_run` is false,
     if the error came before there was one. `others` are the further failures of the same turn,
     in call order.
     """
 
-    run: "Run[Any]"
+    run: "Run[Any]" = None  # type: ignore[assignment]  # so that handlers need no narrowing
     others: tuple["AgentError", ...] = ()
 
     @property
     def has_run(self) -> bool:
         """Whether `run` is set."""
-        return getattr(self, "run", None) is not None
+        return self.run is not None
 
 
 class ToolTimeoutError(AgentError, trio.TooSlowError):

@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from .._core import journal as j
-from .._core.errors import RunConflictError
+from .._core.errors import RunConflictError, StoreError, describe
 from .._core.events import CheckpointSavedEvent
 from .._core.history import sendable
 from .._core.jsontext import encode, valid_text
@@ -219,5 +219,11 @@ def _execution(
 
 async def _claim(x: Execution, after: tuple[str, int] | None, replaces: str | None) -> None:
     assert isinstance(x.log, StoredLog)
-    await x.log.claim(after, replaces)
+    try:
+        await x.log.claim(after, replaces)
+    except StoreError as error:
+        # The commit may have landed all the same. This run can be continued either way.
+        x.log.write(j.Ended("failed", x.sources.now(), x.elapsed(), error=describe(error)))
+        error.run = Run(x.record, saved=x.log.saved)
+        raise
     x.opening_events += (functools.partial(x.emit, CheckpointSavedEvent),)

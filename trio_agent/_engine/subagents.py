@@ -67,7 +67,9 @@ class SubAgent:
         x = self.execution(parent, call_id, Listener(forward_progress))
         if record is None:
             x.write_input(user_message(input["input"]))
-        else:
+        if spent_budget(parent):
+            raise Suspended("sub_agent")
+        if record is not None:
             mark_resumed(x, parent.record.owner)
             prompt_again(x)
 

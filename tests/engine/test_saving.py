@@ -1,0 +1,68 @@
+import pytest
+import trio
+
+from tests.scripts import calls, failure, sleeper, told
+from trio_agent import Message, Run, RunConflictError, StoreError, create_agent
+from trio_agent.stores import MemoryStore
+from trio_agent.testing import ScriptedClient
+
+
+class Flaky:
+    """A store whose nth commit fails or hangs, either before or after it has landed."""
+
+    def __init__(self, nth, lands, hangs):
+        self.store, self.left, self.lands, self.hangs = MemoryStore(), nth, lands, hangs
+
+    def __getattr__(self, name):
+        return getattr(self.store, name)
+
+    async def commit(self, commit):
+        self.left -= 1
+        if self.left or self.lands:
+            await self.store.commit(commit)
+        if not self.left:
+            await trio.sleep(1000 if self.hangs else 0)
+            raise OSError("connection lost")
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+@pytest.mark.parametrize("lands", [False, True])
+@pytest.mark.parametrize("nth", range(1, 7))
+async def test_whichever_commit_fails_the_run_goes_on_and_pays_once(
+    autojump_clock, nth, lands, hangs
+):
+    log, store = [], Flaky(nth, lands, hangs)
+    agent = create_agent(id="a", tools=[sleeper("pay", log=log, require_approval=True)])
+    client = ScriptedClient(calls("pay"), "done")
+
+    async def finish(run=None):
+        run = run or await agent.run("go", client=client, store=store)
+        while run.status != "completed":
+            approvals = ["c1"] if run.pause else []
+            run = await agent.continue_run(run, client=client, store=store, approvals=approvals)
+        return run
+
+    error = await failure(finish(), StoreError, "timeout" if hangs else "connection lost")
+    assert (error.run.status, trio.current_time()) == ("failed", 10 if hangs else 0)
+    run = await finish(Run.from_json(error.run.to_json()))
+    assert (log.count("pay started"), told(run)) == (1, ["pay"])
+    assert await store.load(run.id) == run
+
+
+async def test_a_run_made_without_a_store_can_move_into_one_once():
+    agent, store = create_agent(id="a", tools=[sleeper("t", require_approval=True)]), MemoryStore()
+    saved = (await agent.run("go", client=ScriptedClient(calls("t")))).to_json()
+
+    def approve(run):
+        return agent.continue_run(run, client=ScriptedClient("x"), store=store, approvals=["c1"])
+
+    assert await approve(Run.from_json(saved)) == await store.load(Run.from_json(saved).id)
+    await failure(approve(Run.from_json(saved)), RunConflictError, "continued since")
+    await failure(approve("unknown"), ValueError, "no run 'unknown'")
+
+
+async def test_only_a_new_conversation_can_be_given_a_history():
+    options = {"store": MemoryStore(), "conversation": "c", "history": [Message("user", "before")]}
+    agent, client = create_agent(id="a"), ScriptedClient("ok", repeat=True)
+    assert len((await agent.run("go", client=client, **options)).messages) == 3
+    await failure(agent.run("go", client=client, **options), ValueError, "has its history")
