@@ -255,6 +255,20 @@ def test_every_request_is_sendable_and_keeps_the_task(strategy, turns, exchanges
         assert all(each.text.startswith("head") and each.text.endswith("tail") for each in newest)
 
 
+@each_strategy
+async def test_a_window_rebuilt_from_the_journal_is_the_one_that_was_kept_in_memory(strategy):
+    async def forgetful(view):
+        view.scratch.clear()
+        return await strategy(view)
+
+    turns = [[300, 3000], [30_000, 10], [900], [3000] * 3] * 8
+    kept, rebuilt = Model(turns), Model(turns)
+    await agent_with(strategy).run("go", client=kept)
+    await agent_with(forgetful).run("go", client=rebuilt)
+    assert kept.prefix_changes > 3
+    assert rebuilt.accepted == kept.accepted
+
+
 # Trimming
 
 
@@ -456,8 +470,8 @@ async def test_a_summary_is_not_streamed_to_the_reader():
 # Cost and mistakes
 
 
-@each_dropping
-async def test_turn_2000_makes_no_more_calls_than_turn_100(strategy):
+@pytest.mark.parametrize("name", ["clear", "combined"])
+async def test_turn_2000_makes_no_more_calls_than_turn_100(name):
     work, turn = [0] * 2002, 0
 
     def count(*_):
@@ -466,7 +480,7 @@ async def test_turn_2000_makes_no_more_calls_than_turn_100(strategy):
     async def hook(view):
         sys.setprofile(count if turn < 200 or turn >= 1900 else None)
         try:
-            return await strategy(view)
+            return await STRATEGIES[name](view)
         finally:
             sys.setprofile(None)
 

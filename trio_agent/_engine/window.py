@@ -20,7 +20,7 @@ import msgspec
 from .._core.jsontext import encode, shorten
 from .._core.messages import Message
 from .._core.model import ModelRequest
-from .shaping import ATTACHMENT, HistoryView, Sendable, size_of, text_size
+from .shaping import ATTACHMENT, FRAMING, HistoryView, Sendable, size_of, text_size
 
 BYTES_PER_TOKEN = 4
 LEFT_OUT = "[Earlier messages of this conversation were left out to save space.]"
@@ -54,7 +54,16 @@ class Window:
         self._preamble: tuple[object, int] = (None, 0)
         self._sent = 0
         cut = msgspec.convert(view.recall(_NOTE) or {}, Cut)
-        self._show(cut if self._applies(cut) else Cut())
+        if not self._applies(cut):
+            cut = Cut()
+        self.cut = Cut(cut.start)
+        self.body: list[Message] = []
+        self._sizes: list[int] = []
+        self._savings: list[int] = []
+        self.size = 0
+        self.clearable = 0  # what clearing every result would save
+        self._append(self.messages[cut.start :])
+        self._show(cut)
 
     @classmethod
     def of(cls, view: HistoryView) -> "Window":
@@ -101,6 +110,7 @@ class Window:
         position, checksum = cut.anchor
         return (
             position <= self.unseen
+            and all(index < len(self.messages) for index, _ in cut.shortened)
             and checksum == self._checksum(position)
             and self.messages[cut.start].role != "tool"
             and all(self.messages[index].role == "user" for index in cut.pinned)
@@ -113,30 +123,37 @@ class Window:
         return zlib.crc32(encode((message.role, message.text, message.tool_call_id)))
 
     def _show(self, cut: Cut) -> None:
-        self.cut = cut
+        """Narrow to `cut`. A message that it does not affect stays the same, encoded, object."""
+        before, self.cut = self.cut, cut
         self.head = [self.messages[index] for index in cut.pinned]
         if cut.start > len(cut.pinned):
             self.head.append(notice(cut.summary))
-        self.body: list[Message] = []
-        self._sizes: list[int] = []
-        self.size = sum(map(size_of, self.head))
-        self.clearable = 0  # what clearing every result would save
+        for column in (self.body, self._sizes, self._savings):
+            del column[: cut.start - before.start]
         shares = dict(cut.shortened)
-        for index in range(cut.start, len(self.messages)):
+        newly_cleared = range(max(before.cleared, cut.start), cut.cleared)
+        for index in {
+            *newly_cleared,
+            *(index for index, _ in {*cut.shortened} - {*before.shortened}),
+        }:
             message = self.messages[index]
-            if message.role == "tool":
-                if index in shares:
-                    message = _shortened(message, shares[index])
-                if index < cut.cleared and saving(message, size_of(message)):
-                    message = attrs.evolve(message, text=CLEARED, attachments=())
-            self._append((message,))
+            if index in shares and message.role == "tool":
+                message = _shortened(message, shares[index])
+            if index < cut.cleared and saving(message, size_of(message)):
+                message = attrs.evolve(message, text=CLEARED, attachments=())
+            place, size = index - cut.start, size_of(message)
+            self.body[place], self._sizes[place] = message, size
+            self._savings[place] = saving(message, size)
+        self.size = sum(map(size_of, self.head)) + sum(self._sizes)
+        self.clearable = sum(self._savings)
 
     def _append(self, messages: Iterable[Message]) -> None:
         for message in messages:
             self.body.append(message)
             self._sizes.append(size := size_of(message))
+            self._savings.append(saved := saving(message, size))
             self.size += size
-            self.clearable += saving(message, size)
+            self.clearable += saved
 
     def _follow(self, messages: tuple[Message, ...]) -> bool:
         known = len(self.messages)
@@ -169,7 +186,7 @@ def saving(message: Message, size: int) -> int:
     """What clearing `message` would save, if it is a result that is worth clearing."""
     if message.role != "tool" or (len(message.text) <= len(CLEARED) and not message.attachments):
         return 0
-    return size - size_of(Message("tool", CLEARED, (), message.tool_call_id))
+    return size - _bare_size(message) - len(CLEARED)
 
 
 def fit_text(text: str, size: int) -> str:
@@ -182,8 +199,12 @@ def fit_text(text: str, size: int) -> str:
     return shorten(text, 2 * min(len(end.decode(errors="ignore")) for end in ends))
 
 
+def _bare_size(result: Message) -> int:
+    return FRAMING + len(result.tool_call_id or "")
+
+
 def _shortened(result: Message, size: int) -> Message:
-    room = size - size_of(Message("tool", "", (), result.tool_call_id))
+    room = size - _bare_size(result)
     kept = result.attachments[: max(room - _SMALLEST_RESULT, 0) // ATTACHMENT]
     missing = len(result.attachments) - len(kept)
     remark = f"\n[Attachments left out to save space: {missing}]" if missing else ""
