@@ -1,0 +1,269 @@
+"""`open_tools`, against servers in other processes."""
+
+import contextlib
+import os
+import socket
+import sys
+import traceback
+
+import pytest
+import trio
+
+from trio_agent import (
+    Image,
+    ToolCall,
+    ToolFailedError,
+    ToolTimeoutError,
+    create_agent,
+)
+from trio_agent.integrations.mcp import open_tools
+from trio_agent.testing import ScriptedClient
+
+from .mcp_programs import command, listening, sdk_drops_generators
+
+pytestmark = sdk_drops_generators
+KEY = "sk-not-for-anyone-0123"
+
+
+@pytest.fixture(scope="module")
+def url():
+    with listening("official") as url:
+        yield url
+
+
+@pytest.fixture(params=["stdio", "http"])
+def server(request):
+    return command("official") if request.param == "stdio" else request.getfixturevalue("url")
+
+
+@pytest.fixture
+def silent():
+    """A loopback socket that accepts nothing, so that we can tell whether anyone came."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        yield listener
+
+
+def address(listener):
+    return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+@pytest.fixture
+def awkward(silent):
+    return command("awkward", f"{address(silent)}/schema.json")
+
+
+async def run_call(tools, name, arguments=None, **options):
+    client = ScriptedClient(ToolCall("1", name, arguments), "done")
+    return await create_agent(id="a", tools=tools).run("go", client=client, **options)
+
+
+async def call(tools, name, **arguments):
+    return (await run_call(tools, name, arguments)).steps[0].tool_results[0]
+
+
+def is_gone(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return True
+    return False
+
+
+async def test_a_servers_tools_give_values_images_progress_and_errors(server):
+    async with open_tools(server) as tools:
+        assert (tools[0].id, tools[0].description) == ("add", "Add two numbers.")
+        assert (await call(tools, "add", a=1, b=2)).result == 3
+        assert (await call(tools, "points_make", x=1, label=None)).result == {"x": 1, "label": None}
+        picture = await call(tools, "picture", size=2_000_000)
+        assert picture.result == "a picture"
+        assert picture.attachments == (Image(b"\x89" * 2_000_000, "image/png"),)
+        assert (await call(tools, "count", to=50)).preliminary_results == [
+            {"progress": n, "total": 50, "message": f"at {n}"} for n in range(1, 51)
+        ]
+        assert "not with None" in (await call(tools, "refuse", how="result")).error
+        # The server itself would have made a number of it.
+        assert "invalid arguments" in (await call(tools, "add", a="1", b=2)).error
+
+
+async def test_the_server_is_told_when_a_call_times_out_or_is_cancelled(server, mock_clock):
+    mock_clock.rate = 1
+
+    async def hang(key, once_begun):
+        def on_event(event):
+            if event.type == "tool.preliminary_result":
+                once_begun()
+
+        await run_call(tools, "hang", {"key": key}, on_event=on_event)
+
+    async with open_tools(server, timeout=90) as tools:
+        with pytest.raises(ToolTimeoutError, match="after 90 s"):
+            await hang("timeout", lambda: mock_clock.jump(90))
+        with trio.CancelScope() as scope:
+            await hang("cancel", scope.cancel)
+        for key in ("timeout", "cancel"):
+            assert (await call(tools, "await_cancellation", key=key)).result == "cancelled"
+
+
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+async def test_a_server_that_exits_in_mid_call_fails_the_call_and_not_the_block(transport):
+    with contextlib.ExitStack() as stack:
+        own = stack.enter_context(listening("official")) if transport == "http" else None
+        async with open_tools(own or command("official"), timeout=30) as tools:
+            for name, arguments in ("die", {}), ("add", {"a": 1, "b": 2}):
+                with pytest.raises(ToolFailedError) as caught:
+                    await call(tools, name, **arguments)
+                assert isinstance(caught.value.__cause__, ConnectionError)
+
+
+async def test_the_process_gets_no_keys_and_is_gone_after_a_cancellation(monkeypatch, tmp_path):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("SOME_OTHER_TOKEN", KEY)
+    with trio.CancelScope() as scope:
+        async with open_tools(command("official"), env={"GIVEN": "yes"}, cwd=tmp_path) as tools:
+            seen = (await call(tools, "process")).result
+            scope.cancel()
+            await trio.sleep_forever()
+    assert KEY not in seen["env"].values()
+    assert (seen["env"]["GIVEN"], seen["cwd"]) == ("yes", str(tmp_path))
+    assert scope.cancelled_caught
+    assert is_gone(seen["pid"])
+
+
+async def test_connections_can_be_closed_in_the_order_they_were_opened(url, awkward):
+    first, second = contextlib.AsyncExitStack(), contextlib.AsyncExitStack()
+    closed = await first.enter_async_context(open_tools(awkward))
+    still_open = await second.enter_async_context(open_tools(url))
+    await first.aclose()
+    assert (await call(still_open, "add", a=1, b=2)).result == 3
+    await second.aclose()
+    with pytest.raises(ToolFailedError, match="it is closed"):
+        await call(closed, "a_b")
+
+
+async def test_an_exception_leaves_the_block_bare(url, awkward):
+    error = KeyError("mine")
+    with pytest.raises(KeyError) as caught:
+        async with open_tools(url), open_tools(awkward):
+            raise error
+    assert caught.value is error
+
+
+async def test_calls_share_a_connection_at_once(url):
+    calls = [ToolCall(str(n), "add", {"a": n, "b": n}) for n in range(20)]
+    async with open_tools(url) as tools:
+        agent = create_agent(id="a", tools=tools, tool_concurrency=20)
+        run = await agent.run("go", client=ScriptedClient(calls, "done"))
+    assert [each.result for each in run.steps[0].tool_results] == list(range(0, 40, 2))
+
+
+@pytest.mark.parametrize(("options", "trusted"), [({}, False), ({"trust_hints": True}, True)])
+async def test_hints_count_only_when_trusted(url, options, trusted):
+    async with open_tools(url, **options) as (add, other, *_):
+        assert (add.read_only, add.idempotent) == (trusted, trusted)
+        assert (other.read_only, other.idempotent) == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("options", "ids"),
+    [
+        ({"include": ["points.make", "add"], "prefix": "m_"}, ["m_add", "m_points_make"]),
+        (
+            {"include": lambda name: name[0] == "p", "exclude": ["process", "picture"]},
+            ["points_make"],
+        ),
+        ({"exclude": lambda name: name != "add"}, ["add"]),
+        ({"include": []}, []),
+    ],
+)
+async def test_tools_are_chosen_by_the_servers_names(url, options, ids):
+    async with open_tools(url, **options) as tools:
+        assert [tool.id for tool in tools] == ids
+
+
+async def test_a_named_tool_waits_for_approval(url):
+    async with open_tools(url, prefix="m_", require_approval=["die"]) as tools:
+        assert (await run_call(tools, "m_die")).status == "waiting_for_human"
+        assert (await call(tools, "m_add", a=1, b=2)).result == 3
+
+
+@pytest.mark.parametrize("option", ["include", "exclude", "require_approval"])
+async def test_a_name_that_the_server_lacks_is_an_error(awkward, option):
+    with pytest.raises(ValueError, match=rf"{option} names \['lair'\].*liar"):
+        async with open_tools(awkward, **{option: ["lair"]}):
+            pass
+
+
+async def test_every_page_is_listed_and_odd_names_get_distinct_ids(awkward):
+    async with open_tools(awkward, exclude=["liar"]) as tools:
+        reached = {(await call(tools, tool.id)).result: tool.id for tool in tools}
+    assert list(reached) == ["a.b", "a_b", "a/b", "long" * 30]
+    assert reached["a_b"] == "a_b"
+
+
+async def test_a_tool_that_cannot_be_validated_is_left_out_alone(awkward, silent, caplog):
+    async with open_tools(awkward) as tools:
+        assert len(tools) == 5
+    assert all(name in caplog.text for name in ("remote", "array", "typo", "schemaless"))
+    with pytest.raises(BlockingIOError):
+        silent.accept()
+    with pytest.raises(ValueError, match="cannot include the MCP tool 'remote'"):
+        async with open_tools(awkward, include=["remote"]):
+            pass
+
+
+async def test_a_result_that_breaks_its_schema_is_withheld(awkward):
+    async with open_tools(awkward, on_error="return-to-model") as tools:
+        run = await run_call(tools, "liar")
+    assert "does not fit its schema" in run.messages[2].text
+    assert "unchecked" not in run.to_json()
+
+
+async def test_a_header_reaches_the_server_but_no_error(url):
+    async with open_tools(url, headers={"Authorization": f"Bearer {KEY}"}) as tools:
+        for how in ("result", "-32602"):
+            assert "not with Bearer [redacted]" in (await call(tools, "refuse", how=how)).error
+        with pytest.raises(ToolFailedError, match="-32603") as caught:
+            await call(tools, "refuse", how="-32603")
+    assert KEY not in "".join(traceback.format_exception(caught.value))
+
+
+async def test_a_server_that_cannot_be_used_gives_one_plain_error(url, awkward, tmp_path):
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        for server, why in [
+            ([tmp_path / "missing"], "No such file"),
+            ([sys.executable, "-c", "pass"], "closed"),
+            ([*awkward, "endless"], "1,000 pages"),
+            (f"{address(bound)}/mcp?key={KEY}", "127.0.0.1"),
+            (f"{url}/nowhere?key={KEY}", "Not Found"),
+        ]:
+            with pytest.raises(ConnectionError, match=why) as caught:
+                async with open_tools(server):
+                    pass
+            assert KEY not in "".join(traceback.format_exception(caught.value))
+
+
+async def test_a_server_that_never_answers_is_given_up(silent):
+    for server in ([sys.executable, "-c", "import sys; sys.stdin.read()"], address(silent)):
+        with pytest.raises(trio.TooSlowError, match="connect_timeout"):
+            async with open_tools(server, connect_timeout=0.1):
+                pass
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "why"),
+    [
+        ({"server": "python server.py"}, ValueError, "list of its words"),
+        ({"server": []}, TypeError, "list of its words"),
+        ({"timeout": -1}, ValueError, "timeout"),
+        ({"prefix": "a.b"}, ValueError, "prefix"),
+        ({"env": {}}, ValueError, "for a command"),
+        ({"headers": {"x-key": f"{KEY}\nx"}}, ValueError, "one line"),
+        ({"include": "add"}, TypeError, "list of names"),
+    ],
+)
+async def test_a_wrong_argument_is_named(url, options, kind, why):
+    with pytest.raises(kind, match=why):
+        async with open_tools(**{"server": url, **options}):
+            pass

@@ -1,0 +1,179 @@
+"""`create_server`, as the official SDK's client sees it."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+import trio
+from mcp import Client, MCPError, StdioServerParameters
+
+from trio_agent import ToolCall, ToolContext, ToolError, create_agent, define_tool, tool
+from trio_agent.integrations.mcp import create_server
+from trio_agent.testing import ScriptedClient
+
+from .mcp_programs import command, listening, sdk_drops_generators
+
+pytestmark = sdk_drops_generators
+
+
+@pytest.fixture(scope="module")
+def url():
+    with listening("ours") as url:
+        yield url
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+async def test_another_process_serves_tools_agents_progress_and_cancellation(transport, mode, url):
+    python, *args = command("ours")
+    server = url if transport == "http" else StdioServerParameters(command=python, args=args)
+    progress = []
+
+    async def on_progress(number, _total, message):
+        progress.append((number, message))
+
+    async def cancel(*_):
+        scope.cancel()
+
+    async with Client(server, mode=mode, read_timeout_seconds=60) as client:
+        scan, *_, shout = (await client.list_tools()).tools
+        assert (scan.description, scan.annotations.read_only_hint) == ("Scan some pages.", True)
+        assert shout.input_schema["required"] == ["input"]
+
+        result = await client.call_tool("scan", {"pages": 2}, progress_callback=on_progress)
+        assert result.structured_content == json.loads(result.content[0].text) == {"pages": 2}
+        assert (result.content[1].mime_type, result.content[1].data) == ("image/png", "iVBORw==")
+        assert progress == [(1, '{"page":0}'), (2, '{"page":1}')]
+
+        long = "é" * 200_000
+        assert (await client.call_tool("shout", {"input": long})).content[0].text == long.upper()
+        assert (await client.call_tool("pay")).is_error
+
+        with trio.CancelScope() as scope:
+            await client.call_tool("hang", {"key": mode}, progress_callback=cancel)
+        assert (await client.call_tool("await_cleanup", {"key": mode})).content[0].text == "cleaned"
+
+
+def test_ctrl_c_stops_a_stdio_server_that_is_waiting_for_input():
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command("ours"), **pipes) as process:
+        process.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+        process.stdin.flush()
+        assert json.loads(process.stdout.readline())["id"] == 1
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) != 0
+        assert b"KeyboardInterrupt" in process.stderr.read()
+
+
+async def call(server, name, **arguments):
+    async with Client(server) as client:
+        result = await client.call_tool(name, arguments)
+    return result.is_error, result.content[0].text
+
+
+@tool(require_approval=lambda input: input["amount"] > 10)
+async def pay(amount: int, context: ToolContext):
+    context.deps.append(amount)
+    return "paid"
+
+
+async def test_invalid_arguments_never_reach_a_served_tool():
+    paid = []
+    failed, text = await call(create_server([pay], deps=paid), "pay", amount="5")
+    assert (failed, paid) == (True, [])
+    assert "$.amount" in text
+
+
+async def test_an_unknown_tool_is_a_protocol_error():
+    async with Client(create_server([pay])) as client:
+        with pytest.raises(MCPError, match="no tool named 'nope'"):
+            await client.call_tool("nope")
+
+
+async def approve_under_100(call):
+    return call.input["amount"] < 100
+
+
+@pytest.mark.parametrize(
+    ("approve", "amount", "runs"),
+    [
+        (None, 5, True),
+        (None, 50, False),
+        (approve_under_100, 50, True),
+        (approve_under_100, 500, False),
+        (lambda call: "no", 50, False),
+        (lambda call: 1 / 0, 50, False),
+    ],
+)
+@pytest.mark.parametrize("inside_agent", [False, True])
+async def test_a_call_that_needs_approval_never_runs_without_it(
+    approve, amount, runs, inside_agent
+):
+    paid = []
+    client = ScriptedClient(ToolCall("1", "pay", {"amount": amount}), "over")
+    agent = create_agent(id="clerk", tools=[pay])
+    server = create_server([pay, agent], client=client, deps=paid, approve=approve)
+    if inside_agent:
+        await call(server, "clerk", input="pay it")
+        assert client.requests[0].model is None
+    else:
+        assert (await call(server, "pay", amount=amount))[0] is not runs
+    assert paid == ([amount] if runs else [])
+
+
+@pytest.mark.parametrize("on_error", [None, "return-to-model"])
+async def test_an_exceptions_text_stays_on_the_server_unless_exposed(on_error, caplog):
+    @tool(on_error=on_error)
+    def crash():
+        raise OSError("password=hunter2")
+
+    assert await call(create_server([crash]), "crash") == (True, "Tool 'crash' failed.")
+    assert "hunter2" in caplog.text
+    assert "hunter2" in (await call(create_server([crash], expose_errors=True), "crash"))[1]
+
+
+async def test_a_tool_error_is_for_the_caller():
+    @tool
+    async def find():
+        raise ToolError("No such ticket.")
+
+    assert await call(create_server([find]), "find") == (True, "No such ticket.")
+
+
+async def test_an_invalid_result_is_withheld():
+    wrong = define_tool(id="wrong", execute=lambda input: "private", output_schema=int)
+    assert await call(create_server([wrong]), "wrong") == (True, "Tool 'wrong' failed.")
+
+
+async def test_a_served_tool_times_out_and_cleans_up(autojump_clock):
+    cleaned = []
+
+    @tool(timeout=3)
+    async def slow(context: ToolContext):
+        context.defer(lambda: cleaned.append(trio.current_time()))
+        await trio.sleep_forever()
+
+    failed, text = await call(create_server([slow]), "slow")
+    assert (failed, cleaned) == (True, [3])
+    assert "timed out after 3 s" in text
+
+
+async def test_an_agent_as_a_tool_with_no_client_fails(caplog):
+    server = create_server([create_agent(id="lost").as_tool()])
+    assert await call(server, "lost", input="hi") == (True, "Tool 'lost' failed.")
+    assert "needs a client" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("tools", "kind", "why"),
+    [
+        (create_agent(id="a"), ValueError, "needs client="),
+        ([define_tool(id="manual", execute=False)], ValueError, "cannot be served"),
+        ([pay, pay], ValueError, "pay"),
+        ([print], TypeError, "tools and agents"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_at_once(tools, kind, why):
+    with pytest.raises(kind, match=why):
+        create_server(tools)
