@@ -1,0 +1,80 @@
+"""What needs no server: replaying a recorded history, and refusing bad arguments."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from temporalio import workflow
+from temporalio.client import WorkflowHistory
+from temporalio.worker import Replayer
+
+from trio_agent.integrations.asyncio import Bridge
+from trio_agent.integrations.temporal import (
+    AgentWorkflow,
+    create_worker,
+    start_run,
+    workflow_runner,
+)
+from trio_agent.stores import MemoryStore, open_store
+
+from .asyncio_support import on_asyncio
+from .temporal_support import AGENT, Planned
+
+# Steps, a pause, a refused decision, an approval, and a cancellation in the middle of a call.
+RECORDED = Path(__file__).with_name("temporal_history.json")
+
+
+async def replay(history):
+    replayer = Replayer(workflows=[AgentWorkflow], workflow_runner=workflow_runner())
+    await replayer.replay_workflow(WorkflowHistory.from_json("recorded", history))
+
+
+@on_asyncio
+async def test_a_history_recorded_by_the_first_release_replays():
+    history = json.loads(RECORDED.read_text())
+    await replay(history)
+    other = json.dumps(history).replace("trio_agent.halt", "trio_agent.step")
+    with pytest.raises(workflow.NondeterminismError):
+        await replay(other)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind", "cause"),
+    [
+        ({"input": "x" * 2**20}, ValueError, "input takes the request over"),
+        ({"state": {"a": float("nan")}}, ValueError, "state must be JSON"),
+        ({"metadata": {"a": b""}}, TypeError, "metadata must be JSON"),
+        ({"metadata": ["a"]}, TypeError, "metadata must be a dict"),
+        ({"conversation": 5}, TypeError, "conversation"),
+        ({"run_id": ""}, ValueError, "run_id"),
+        ({"agent": None}, TypeError, "agent"),
+        ({"heartbeat_timeout": 0}, ValueError, "heartbeat_timeout"),
+    ],
+)
+@on_asyncio
+async def test_a_bad_start_is_refused_before_anything_is_sent(arguments, kind, cause):
+    with pytest.raises(kind, match=cause):
+        await start_run(None, **{"agent": AGENT, "input": "hi", "task_queue": "q"} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind", "cause"),
+    [
+        ({"agents": [AGENT, AGENT]}, ValueError, "an id of its own"),
+        ({"agents": ["clerk"]}, TypeError, "create_agent"),
+        ({"bridge": None}, TypeError, "Bridge"),
+        ({"store": open_store("sqlite:///unopened.db")}, TypeError, r"bridge\.enter\(open_store"),
+    ],
+)
+def test_a_bad_worker_is_refused(arguments, kind, cause):
+    good = {"agents": AGENT, "bridge": Bridge(), "client": Planned(), "store": MemoryStore()}
+    with pytest.raises(kind, match=cause):
+        create_worker(None, task_queue="q", **good | arguments)
+
+
+def test_without_the_extra_the_error_names_it():
+    code = "import sys; sys.modules['temporalio'] = None; import trio_agent.integrations.temporal"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "pip install 'trio-agent[temporal]'" in done.stderr

@@ -1,0 +1,205 @@
+"""What the activities do when they are attempted again, with no server and on virtual time."""
+
+from dataclasses import replace
+
+import attrs
+import pytest
+import trio
+
+from trio_agent import (
+    AgentError,
+    ModelResponse,
+    Review,
+    StoreError,
+    ToolCall,
+    create_agent,
+    max_tokens_used,
+    step_count_is,
+)
+from trio_agent.integrations.temporal import Decisions, Start
+from trio_agent.integrations.temporal._messages import Order
+from trio_agent.integrations.temporal._steps import Steps
+from trio_agent.stores import MemoryStore
+from trio_agent.testing import ScriptedClient
+
+from .temporal_support import AGENT, Ledger, Planned, call
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    return Ledger(tmp_path)
+
+
+@pytest.fixture
+def steps(ledger):
+    return Steps({"clerk": AGENT}, Planned(), MemoryStore(), ledger, None)
+
+
+def first(*plan, run_id="r", **start):
+    return Order("clerk", run_id, 0, 0, "workflow-1", Start(plan, **start))
+
+
+def following(report, **decisions):
+    status, given = report.status, Decisions(**decisions) if decisions else None
+    return Order("clerk", status.run_id, status.position, 0, "workflow-1", None, given)
+
+
+async def twice(steps, order):
+    """As when a worker's report is lost: the second attempt must only report again."""
+    report = await steps.step(order, 1)
+    assert await steps.step(order, 2) == report
+    return report
+
+
+CUT_OFF = ModelResponse("half", finish_reason="length")
+REFUSED = ModelResponse(tool_calls=[ToolCall("1", "fetch")], finish_reason="refusal")
+GOOD, BAD = [call("fetch")], [call("nope")]
+
+
+@pytest.mark.parametrize(
+    ("plan", "options", "status"),
+    [
+        ([GOOD, GOOD, "done"], {"max_steps": 3}, "completed"),
+        ([GOOD], {"max_steps": 3}, "failed"),
+        ([GOOD, BAD, GOOD, BAD], {"max_steps": 4}, "failed"),
+        ([GOOD, "not a number"], {"max_steps": 2, "output_schema": int}, "failed"),
+        ([GOOD, "not a number"], {"output_schema": int}, "failed"),
+        ([GOOD, "not a number", "5"], {"output_schema": int}, "completed"),
+        ([GOOD, BAD], {}, "failed"),
+        ([BAD, BAD, GOOD, BAD, BAD, "done"], {}, "completed"),
+        ([GOOD], {"stop_when": step_count_is(3)}, "stopped"),
+        ([GOOD, "done"], {"stop_when": max_tokens_used(20)}, "stopped"),
+        ([GOOD, [call("explode")]], {}, "failed"),
+        ([[call("explode")], GOOD, "done"], {"on_tool_error": "return-to-model"}, "completed"),
+        ([GOOD, "done"], {"human_review": lambda _: Review("look", {"a": 1})}, "waiting_for_human"),
+        ([""], {"client": ScriptedClient(CUT_OFF, repeat=True)}, "stopped"),
+        ([""], {"client": ScriptedClient(REFUSED, repeat=True)}, "stopped"),
+    ],
+)
+async def test_a_run_in_steps_ends_as_it_would_in_one_piece(steps, plan, options, status):
+    try:
+        whole = await AGENT.run(plan, **{"client": Planned(), "deps": steps.deps} | options)
+    except AgentError as error:
+        whole = error.run
+    steps = attrs.evolve(steps, options=lambda run: options)
+    report = await twice(steps, first(*plan))
+    while report.status.status == "running":
+        report = await twice(steps, following(report))
+    got = report.status
+    assert (await steps.store.load("r")).messages == whole.messages
+    assert got.status == whole.status == status
+    assert (got.output, got.stop_reason, got.pause) == (
+        whole.output,
+        whole.stop_reason,
+        whole.pause,
+    )
+    assert str(got.error).split(":")[0] == str(whole.error).split(":")[0]
+
+
+async def test_a_retry_adds_a_persons_message_once(steps):
+    paused = await twice(steps, first([call("refund")], "done"))
+    order = following(paused, approvals=["0.0"], human_input="hurry", by="ana")
+    assert (await twice(steps, order)).refusal is None
+    run = await steps.store.load("r")
+    assert [message.text for message in run.messages].count("hurry") == 1
+    assert steps.deps.names() == ["refund"]
+
+
+async def test_a_retry_knows_its_own_decision_about_a_sub_agents_call(steps):
+    boss = create_agent(id="clerk", tools=[AGENT.as_tool(id="ask")])
+    steps = attrs.evolve(steps, agents={"clerk": boss})
+    paused = await twice(steps, first([call("ask", input='[[["refund", {}]], "ok"]')], "done"))
+    assert (await twice(steps, following(paused, approvals=["0.0/0.0"]))).refusal is None
+    assert steps.deps.names() == ["refund"]
+
+
+@pytest.mark.parametrize("attempt", [1, 2])
+async def test_a_decision_is_refused_if_someone_outside_temporal_decided_first(steps, attempt):
+    paused = await steps.step(first([call("refund")], "done"), 1)
+    await AGENT.continue_run("r", client=Planned(), store=steps.store, rejections=["0.0"])
+    report = await steps.step(following(paused, approvals=["0.0"]), attempt)
+    assert (report.refusal.type, report.status.status) == ("RunConflictError", "completed")
+    assert steps.deps.names() == []
+
+
+async def test_an_attempt_waits_for_an_earlier_one_that_is_still_at_work(
+    steps, ledger, autojump_clock
+):
+    order, reports = first([call("charge", hold=True)], "done"), []
+
+    async def attempt(number):
+        await trio.sleep(number)
+        reports.append(await steps.step(order, number))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(attempt, 1)
+        nursery.start_soon(attempt, 2)
+        await trio.sleep(5)
+        ledger.gate.touch()
+    assert reports[0] == reports[1]
+    assert (reports[0].status.steps, ledger.names()) == (1, ["charge"])
+
+
+async def test_a_result_that_the_store_missed_is_saved_when_it_comes_back(
+    steps, ledger, autojump_clock
+):
+    class Flaky(MemoryStore):
+        async def commit(self, commit):
+            if ledger.names() and trio.current_time() < 100:
+                raise StoreError("down")
+            await super().commit(commit)
+
+    steps, order = attrs.evolve(steps, store=Flaky()), first([call("charge")], "done")
+    with pytest.raises(StoreError):
+        await steps.step(order, 1)
+    assert (await steps.step(order, 2)).status.output == "done"
+    assert ledger.names() == ["charge"]
+
+
+async def test_no_run_joins_a_conversation_between_the_steps_of_another(steps):
+    between = await steps.step(first(GOOD, "done", conversation="c"), 1)
+    second = first("hello", run_id="r2", conversation="c")
+    assert (await steps.step(second, 1)).refusal.type == "RunConflictError"
+    assert (await steps.halt(following(between), 1)).status.status == "cancelled"
+    assert (await steps.step(second, 1)).status.status == "completed"
+
+
+async def test_another_workflows_run_is_neither_continued_nor_cancelled(steps):
+    order = first(GOOD, "done")
+    await steps.step(order, 1)
+    run, other = await steps.store.load("r"), replace(order, creator="workflow-2")
+    assert (await steps.step(other, 2)).refusal.type == "RunConflictError"
+    await steps.halt(other, 1)
+    assert await steps.store.load("r") == run
+
+
+async def test_a_worker_without_the_agent_leaves_a_begun_run_for_another(steps):
+    between = await steps.step(first(GOOD, "done"), 1)
+    with pytest.raises(ValueError, match="no agent 'clerk'"):
+        await attrs.evolve(steps, agents={}).step(following(between), 1)
+
+
+async def test_options_are_given_the_runs_metadata_at_every_step(steps):
+    seen = []
+
+    async def options(run):
+        seen.append((run.id, run.agent_id, run.metadata["user"]))
+        return {}
+
+    steps = attrs.evolve(steps, options=options)
+    await steps.step(following(await steps.step(first(GOOD, "done", metadata={"user": 7}), 1)), 1)
+    assert seen == [("r", "clerk", 7)] * 2
+
+
+async def test_a_retry_never_accepts_a_review_that_nobody_has_seen(steps, ledger, autojump_clock):
+    reviewed = attrs.evolve(AGENT, human_review=lambda _: Review("look"))
+    boss = create_agent(
+        id="clerk", tools=[reviewed.as_tool(id="ask"), *AGENT.tools], tool_concurrency=2
+    )
+    steps = attrs.evolve(steps, agents={"clerk": boss})
+    order = first([call("ask", input='[[["charge", {}]]]'), call("fetch", hold=True)])
+    with trio.move_on_after(1):
+        await steps.step(order, 1)
+    ledger.gate.touch()
+    assert (await steps.step(order, 2)).status.pause.reason == "look"
+    assert "charge" not in ledger.names()
