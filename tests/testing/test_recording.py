@@ -1,3 +1,6 @@
+import functools
+import json
+
 import pytest
 import trio
 
@@ -13,6 +16,7 @@ from trio_agent import (
     create_agent,
     tool,
 )
+from trio_agent.clients import open_client
 from trio_agent.testing import (
     Reasoning,
     RecordingClient,
@@ -58,6 +62,33 @@ def test_a_replay_gives_the_same_events(path, eager):
     assert replay.unused == 4
     assert run_seeded(lambda: streamed(replay, input, eager_tools=eager)) == recorded
     assert replay.unused == 0
+
+
+async def test_a_real_clients_traffic_is_replayed_with_no_server(path, nursery):
+    call = {
+        "id": "c",
+        "type": "function",
+        "function": {"name": "echo", "arguments": '{"text":"x"}'},
+    }
+    messages = [{"tool_calls": [call], "reasoning_content": "hm"}, {"content": "done"}]
+
+    async def serve(stream):
+        received = b""
+        while not received.endswith(b"}"):
+            received += await stream.receive_some()
+        body = json.dumps({"choices": [{"message": messages.pop(0), "finish_reason": "stop"}]})
+        head = "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-type: application/json"
+        await stream.send_all(f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
+
+    [listener] = await nursery.start(functools.partial(trio.serve_tcp, serve, 0, host="127.0.0.1"))
+    url = f"http://127.0.0.1:{listener.socket.getsockname()[1]}/v1"
+    async with open_client("chat:m", base_url=url, api_key="sk-0123456789") as real:
+        with RecordingClient(real, path) as client:
+            recorded = await AGENT.run("hi", client=client)
+    replayed = await AGENT.run("hi", client=ReplayClient(path))
+    assert (replayed.output, replayed.messages) == ("done", recorded.messages)
+    assert replayed.steps == recorded.steps
+    assert "sk-0123456789" not in path.read_text()
 
 
 async def test_concurrent_runs_are_matched_by_their_requests(path):

@@ -57,7 +57,7 @@ def run_seeded(fn: Callable[[*Args], Awaitable[T]], *args: *Args, seed: int = 0)
 def real_time() -> AbstractContextManager[None]:
     """Make a mock clock wait, for a `with` block that talks to something outside this `trio.run`.
 
-    Tools' threads and processes, stores and `trio.to_thread` need no such help.
+    Tools' threads and processes, stores, and threads on Trio's default limiter need no help.
     """
     return current_sources().real_work()
 

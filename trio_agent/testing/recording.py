@@ -75,7 +75,7 @@ class _Redactor:
         # A secret in a call's arguments is inside JSON text, so it may be escaped.
         found |= {dumps(secret)[1:-1] for secret in found}
         self._secrets = sorted(found, key=len, reverse=True)
-        self._message = self._encode_message  # one object, for `Message.encoded` to remember by
+        self._messages: dict[int, tuple[Message, Any]] = {}  # by id, so each is encoded once
 
     def clean(self, value: Any) -> Any:
         """The JSON form of `value`, without the secrets."""
@@ -97,12 +97,14 @@ class _Redactor:
             {"id": tool.id, "description": tool.description, "parameters": dict(tool.parameters)}
             for tool in request.tools
         ]
-        messages = [message.encoded(self._message) for message in request.messages]
-        return _Asked(self.clean(settings), messages)
+        return _Asked(self.clean(settings), list(map(self._message, request.messages)))
 
-    def _encode_message(self, message: Message) -> Any:
-        # The provider's own parts are in the reply that brought them.
-        return {key: part for key, part in self.clean(message).items() if part and key != "native"}
+    def _message(self, message: Message) -> Any:
+        if id(message) not in self._messages:
+            # The provider's own parts are in the reply that brought them.
+            parts = self.clean(message) | {"native": None}
+            self._messages[id(message)] = message, {k: part for k, part in parts.items() if part}
+        return self._messages[id(message)][1]
 
 
 class RecordingClient:
