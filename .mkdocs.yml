@@ -47,6 +47,7 @@ plugins:
           options:
             show_root_heading: true
             show_source: false
+            extensions: [griffe_public_redundant_aliases]
             show_signature_annotations: true
             inherited_members: true
             filters: ["!^_"]
