@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import httpx2
 import pytest
 import trio
 import trio.testing
@@ -245,7 +246,9 @@ async def test_a_large_body_is_refused_and_leaves_no_task(path, chunked):
     piece = b" " * 100
     framing = b"transfer-encoding: chunked" if chunked else b"content-length: 2000000"
     body = (b"64\r\n%b\r\n" % piece if chunked else piece) * 20_000
-    async with serving(Job().app(max_body_bytes=1000), keep_alive_timeout=1) as http:
+    app = Job().app(max_body_bytes=1000)
+    # The short queue is full by the time of the refusal, as the default one is under load.
+    async with serving(app, keep_alive_timeout=1, max_app_queue_size=1) as http:
         await trio.testing.wait_all_tasks_blocked()
         before = tasks()
         async with await trio.open_tcp_stream("127.0.0.1", http.base_url.port) as stream:
@@ -253,6 +256,25 @@ async def test_a_large_body_is_refused_and_leaves_no_task(path, chunked):
             await stream.socket.send(head + body)  # as much as fits without waiting
             assert (await stream.receive_some()).startswith(b"HTTP/1.1 %d" % status)
         await until(lambda: tasks() <= before)
+
+
+async def test_an_endless_body_is_refused_after_little_more_than_the_limit():
+    sent = []
+
+    class Endless(httpx2.AsyncByteStream):
+        def __aiter__(self):
+            return self
+
+        async def __anext__(self):
+            sent.append(piece := b" " * 2**20)
+            return piece
+
+    transport = httpx2.ASGITransport(Job().app())
+    request = httpx2.Request("POST", "http://app/")
+    request.stream = Endless()
+    del request.headers["content-length"]
+    assert (await transport.handle_async_request(request)).status_code == 413
+    assert len(sent) < 10
 
 
 async def test_a_socket_that_is_not_read_holds_up_no_run_and_leaves_no_task_once_closed():

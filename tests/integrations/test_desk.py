@@ -78,12 +78,16 @@ def say(page, text):
 
 
 def record(page, selector):
-    """Note each text that the first match of `selector` has, however briefly."""
+    """Note each text that a match of `selector` in the log has, however briefly."""
     page.evaluate(
         """(selector) => {
             window.seen = new Set();
-            new MutationObserver(() => seen.add(document.querySelector(selector)?.textContent))
-                .observe(document.body, { childList: true, subtree: true });
+            new MutationObserver((changes) => {
+                for (const node of changes.flatMap((change) => [...change.addedNodes])) {
+                    const match = node.matches(selector) ? node : node.querySelector(selector);
+                    seen.add(match?.textContent);
+                }
+            }).observe(document.getElementById("log"), { childList: true });
         }""",
         selector,
     )
@@ -102,7 +106,7 @@ def test_text_streams_in_word_by_word_and_markup_stays_text(server, visit):
 
 def test_progress_is_shown_and_a_reload_in_mid_run_catches_up(server, visit):
     page = visit(server.url)
-    seen = record(page, ".call .dim")
+    seen = record(page, ".dim")
     say(page, "Where is order 1077?")
     page.get_by_text("out for delivery").wait_for()
     assert seen() == ["Working", "Finding the order", "Asking the carrier", "Reading scans", "Done"]

@@ -1,7 +1,6 @@
 """The app: its routes, and what every request goes through before it reaches a thread."""
 
 import contextlib
-import functools
 import inspect
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
@@ -14,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from trio_agent import Agent, ModelClient, Store, StoreError
 
@@ -22,8 +21,9 @@ from ._caller import Caller, choices
 from ._exchange import Exchange
 from ._input import RunInput, ThreadInput, parse
 from ._names import Seal, digest
+from ._refusals import DiscardingSend
 from ._runs import Runs, logger
-from ._sse import serve_events, wait_for_disconnect
+from ._sse import serve_events
 from ._view import Secret, View
 
 Input = TypeVar("Input", bound=ThreadInput)
@@ -119,25 +119,9 @@ class AgentApp(Starlette):
         if scope["type"] != "http":
             await super().__call__(scope, receive, send)
         elif trio.lowlevel.in_trio_task():
-            await super().__call__(scope, receive, functools.partial(_send, receive, send, []))
+            await super().__call__(scope, receive, DiscardingSend(receive, send))
         else:
             await Response(_NEEDS_TRIO, 500, media_type="text/plain")(scope, receive, send)
-
-
-async def _send(receive: Receive, send: Send, refused: list[bool], message: Message) -> None:
-    """Discard the request's unread body while a refusal is sent.
-
-    Hypercorn queues that body, and cannot end the response or the connection if the queue is full.
-    """
-    if message["type"] == "http.response.start" and message["status"] >= 300:
-        refused.append(True)
-    if not refused or message["type"] != "http.response.body":
-        await send(message)
-        return
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(wait_for_disconnect, receive)
-        await send(message)
-        nursery.cancel_scope.cancel()
 
 
 async def _store_failed(_request: Request, error: Exception) -> Response:

@@ -40,7 +40,8 @@ async def serve_events(
             await produce(emit)
 
     async def watch() -> None:
-        await wait_for_disconnect(receive)
+        while (await receive())["type"] != "http.disconnect":
+            await trio.lowlevel.checkpoint()
         nursery.cancel_scope.cancel()
 
     async with trio.open_nursery() as nursery:
@@ -66,8 +67,3 @@ async def _write(frames: trio.MemoryReceiveChannel[bytes], send: Send) -> None:
         body = b"".join([body, *waiting])
         with trio.fail_after(SEND_TIMEOUT):
             await send({"type": "http.response.body", "body": body, "more_body": more})
-
-
-async def wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        await trio.lowlevel.checkpoint()
