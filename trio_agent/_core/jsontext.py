@@ -1,5 +1,6 @@
 """Strict JSON: no NaN, no infinities, exact integers, and only valid Unicode."""
 
+import gc
 import re
 from typing import Any
 
@@ -48,21 +49,16 @@ def loads(text: str | bytes) -> Any:
         raise ValueError("JSON is nested too deeply") from None
 
 
-def deeper_than(limit: int, value: object, text: str) -> bool:
+def deeper_than(limit: int, value: object, text: str | bytes) -> bool:
     """Whether `value`, whose JSON is `text`, nests more than `limit` arrays and objects."""
-    if len(text) <= 2 * limit or text.count("[") + text.count("{") <= limit:
+    if len(text) <= 2 * limit:
         return False
-    level: list[Any] = [value] if type(value) in (dict, list) else []
+    level = [value]
     for _ in range(limit):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) is dict or type(child) is list
-        ]
-        if not level:
+        # The children of every list and dict, without a loop in Python. Scalars have none.
+        if not (level := gc.get_referents(*level)):
             return False
-    return True
+    return any(type(each) in (dict, list) for each in level)
 
 
 def shorten(text: str, limit: int) -> str:

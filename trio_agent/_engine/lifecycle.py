@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -101,7 +101,8 @@ async def _run_to_end(x: Execution) -> Run[Any]:
             ending = await (_through_middleware(x, middleware) if middleware else advance(x))
     except BaseException as error:
         x.fail(error)
-    if x.listener is not None and _final(x, ending).status == "cancelled":
+    cut_short = x.scope is not None and x.scope.cancel_called
+    if x.listener is not None and (cut_short or _final(x, ending).status == "cancelled"):
         x.listener.hurry()
 
     ending = _write_end(x, ending)
@@ -109,7 +110,7 @@ async def _run_to_end(x: Execution) -> Run[Any]:
         await _save_end(x, x.log)
         if x.log.error is not None and ending.status != "failed":
             ending = _write_end(x, ending)
-    run: Run[Any] = Run(x.record, ending.output, x.log.saved)
+    run: Run[Any] = Run(x.record, ending.output, x.log.saved, x.lineage)
     if x.feed is not None:
         x.feed.catch_up(x, run)
     x.emit(_LAST_EVENT[ending.status], run)
@@ -129,13 +130,15 @@ async def _through_middleware(x: Execution, middleware: Sequence[RunMiddleware])
     endings: list[Ending] = []
 
     @trio.lowlevel.enable_ki_protection
-    async def call_next(depth: int) -> None:
-        if depth < len(middleware):
-            await invoke(middleware[depth], turn, functools.partial(call_next, depth + 1))
-        else:
-            endings.append(await advance(x))
+    async def innermost() -> None:
+        x.loop_is_over = False
+        endings.append(await advance(x))
+        x.loop_is_over = True
 
-    await call_next(0)
+    call_next: Callable[[], Awaitable[None]] = innermost
+    for each in reversed(middleware):
+        call_next = functools.partial(invoke, each, turn, call_next)
+    await call_next()
     if not endings:
         raise AgentError("run middleware must await call_next(), and let its errors through")
     return endings[-1]

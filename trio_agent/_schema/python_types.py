@@ -219,10 +219,12 @@ class TypeReader:
         shape = self.read_object(fields, label)
         if typing_extensions.is_typeddict(cls):
             return shape
-        keywords = {field.name: field.keyword or field.name for field in fields}
+        renamed = {f.name: f.keyword for f in fields if f.keyword and f.keyword != f.name}
 
         def construct(built: dict[str, Any]) -> Any:
-            return cls(**{keywords[key]: each for key, each in built.items()})
+            if renamed:
+                built = {renamed.get(key, key): each for key, each in built.items()}
+            return cls(**built)
 
         build_parts = shape.build or builders.unchanged
         return Shape(shape.schema, builders.instance(name, build_parts, construct))

@@ -37,9 +37,7 @@ def to_json(value: object) -> Any:
         # Whatever the encoder changes (NaN, a tuple, bytes, an int key) makes the copy unequal.
         data = encode(value)
         copy = _decode(data)
-        if copy == value and (
-            len(data) <= 2 * MAX_DEPTH or not deeper_than(MAX_DEPTH, copy, data.decode())
-        ):
+        if copy == value and not deeper_than(MAX_DEPTH, copy, data):
             return copy
     except Exception:
         pass  # the walk either copes or says where the trouble is

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import trio
 
-from .._core.errors import ToolCancelled, describe, ungroup
+from .._core.errors import ToolCancelled, ToolError, describe, ungroup
 from .._schema.schema import Invalid
 from .callbacks import invoke
 from .checks import check_seconds, check_type
@@ -88,7 +88,10 @@ class Call:
 
     def caught(self, error: BaseException) -> None:
         error = ungroup(error)
-        if isinstance(error, Exception):
+        if isinstance(error, ExceptionGroup) and error.split(ToolError)[1] is None:
+            for each in error.exceptions:
+                self.caught(each)
+        elif isinstance(error, Exception):
             self.errors.append(error)
         else:
             self.interruption = error
@@ -205,9 +208,11 @@ class Call:
 
                 value = await run_isolated(body, input, context)
             else:
-                self._thread = ToolThread(functools.partial(self._work_in_thread, input))
+                # A turn tells the signal of every cause but one: a scope that middleware opened.
+                self._thread = ToolThread("timeout" if self._middleware else "cancelled")
+                work = functools.partial(self._work_in_thread, input)
                 value = await self._thread.run(
-                    context.signal, tool.cleanup_timeout, context._host.sources
+                    work, context.signal, tool.cleanup_timeout, context._host.sources
                 )
             if inspect.isawaitable(value):
                 value = await value

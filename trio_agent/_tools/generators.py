@@ -1,6 +1,7 @@
 """Driving generator tools: each value is progress, until `Final`."""
 
 import contextlib
+import math
 from collections.abc import Generator
 from types import AsyncGeneratorType
 from typing import Any
@@ -10,8 +11,9 @@ import trio
 from .context import ToolContext
 from .definition import Final
 
-# With nobody reading the progress, yielding to the scheduler serves only fairness.
-_UNWATCHED_BATCH = 16
+# A generator that never awaits lets the collector and other tasks run after this many values, or
+# this many seconds, whichever comes first.
+_BATCH, _SLICE = 64, 0.001
 
 
 class Yields:
@@ -21,6 +23,7 @@ class Yields:
         self._context = context
         self.final: Final[Any] | None = None
         self._seen_cancelled = False
+        self._batch_ends = -math.inf
 
     async def drive_async(self, generator: "AsyncGeneratorType[Any, None]") -> Any:
         # The generator may be inside its own cancel scope or nursery at a yield. So this task
@@ -54,8 +57,10 @@ class Yields:
 
     async def _between_yields(self) -> None:
         context = self._context
-        if context._publish is not None or not context._progress_count % _UNWATCHED_BATCH:
+        now = context.signal._clock.current_time
+        if not context._progress_count % _BATCH or now() >= self._batch_ends:
             await trio.lowlevel.cancel_shielded_checkpoint()
+            self._batch_ends = now() + _SLICE
         if self._overdue():
             await trio.lowlevel.checkpoint()
 

@@ -6,7 +6,7 @@ from typing import Any
 import trio
 
 from .._core.sources import Sources
-from .signal import CancelSignal
+from .signal import CancelSignal, Reason
 
 MAX_THREADS = 256
 _LIMITER = trio.lowlevel.RunVar[trio.CapacityLimiter]("trio_agent.threads")
@@ -27,18 +27,21 @@ def tool_thread_limiter() -> trio.CapacityLimiter:
 class ToolThread:
     """One function in one thread. If `running` is still true after `run`, it was abandoned."""
 
-    def __init__(self, fn: Callable[[], Any]) -> None:
-        self._fn = fn
+    def __init__(self, reason: Reason) -> None:
+        self._reason = reason  # of a cancellation whose cause the signal has not been told
         self._value: Any = None
         self._error: BaseException | None = None
         self._began = self.running = False
         self.when_done: Callable[[], object] | None = None
 
-    async def run(self, signal: CancelSignal, grace: float, sources: Sources) -> Any:
+    async def run(
+        self, fn: Callable[[], Any], signal: CancelSignal, grace: float, sources: Sources
+    ) -> Any:
         with sources.real_work():
             try:
                 await trio.to_thread.run_sync(
                     self._work,
+                    fn,
                     abandon_on_cancel=True,
                     limiter=self,  # type: ignore[arg-type]
                     thread_name="trio-agent tool",
@@ -46,7 +49,7 @@ class ToolThread:
             except trio.Cancelled:
                 if not self._began:
                     raise
-                signal._cancel("cancelled")
+                signal._cancel(self._reason)
                 if self.running:
                     done = trio.Event()
                     self.when_done = done.set
@@ -59,9 +62,9 @@ class ToolThread:
             raise self._error
         return self._value
 
-    def _work(self) -> None:
+    def _work(self, fn: Callable[[], Any]) -> None:
         try:
-            self._value = self._fn()
+            self._value = fn()
         except BaseException as error:
             self._error = error
 
