@@ -1,6 +1,5 @@
 site_name: trio-agent
 theme: readthedocs
-exclude_docs: examples/
 validation:
   omitted_files: warn
   unrecognized_links: warn

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.servers import CACHE
+
 
 @pytest.fixture(scope="session")
 def corpus():
@@ -11,3 +13,13 @@ def corpus():
     if not folder or not Path(folder).is_dir():
         pytest.fail("set TRIO_AGENT_CORPUS to the folder that holds wire/ and json-schema-suite/")
     return Path(folder)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := CACHE / "chromium/bin/chromium").exists():
+        pytest.fail("run .ci/install-chromium first")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)

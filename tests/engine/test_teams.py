@@ -4,6 +4,7 @@ import trio
 from tests.scripts import calls, failure, outcomes, pending, sleeper, told
 from trio_agent import (
     Final,
+    GuardrailError,
     ModelError,
     ModelResponse,
     Review,
@@ -113,7 +114,7 @@ async def test_a_childs_review_pauses_the_parent_and_gets_the_persons_input():
     parent = team(child_options={"human_review": lambda r: None if r.step_index else Review("why")})
     client = ScriptedClient(delegate("p"), "draft", lambda r: r.messages[-1].text, "done")
     run = await parent.run("go", client=client)
-    assert run.pause.reason == "why"
+    assert (run.pause.reason, run.pause.held_reply.text) == ("why", "draft")
     assert told(await parent.continue_run(run, client=client, human_input="better")) == ["better"]
 
 
@@ -175,3 +176,27 @@ async def test_no_child_starts_once_its_siblings_have_spent_the_budget():
     assert (run.stop_reason, told(run), len(client.requests)) == ("max_tokens:100", ["answer"], 2)
     run = await parent.continue_run(run, client=client, stop_when=())
     assert told(run) == ["answer", "second"]
+
+
+async def test_a_child_whose_input_was_refused_checks_it_again_on_continuing():
+    verdicts = ["no", "no"]
+
+    def guard(text):
+        if verdicts:
+            raise GuardrailError(verdicts.pop())
+
+    child = create_agent(id="child", input_guardrails=[guard])
+    agent = create_agent(id="a", tools=[child.as_tool()])
+    client = ScriptedClient(delegate("c1"), "answer", "done")
+    error = await failure(agent.run("go", client=client), ToolFailedError)
+    error = await failure(agent.continue_run(error.run, client=client), ToolFailedError)
+    assert told(await agent.continue_run(error.run, client=client)) == ["answer"]
+    assert [message.text for message in client.requests[1].messages] == ["task"]
+
+
+async def test_a_model_cannot_give_a_call_the_id_of_a_sub_agents_call():
+    gated = sleeper("t", require_approval=True)
+    agent = create_agent(id="a", tools=[create_agent(id="child", tools=[gated]).as_tool(), gated])
+    turn = [*delegate("a"), ToolCall("a/c1", "t"), ToolCall("b/c1", "t")]
+    run = await agent.run("go", client=ScriptedClient(turn, calls("t")))
+    assert [id for id, _ in pending(run)] == ["a/c1", "call_2", "b/c1"]

@@ -1,7 +1,6 @@
 """The support desk, served by a process of its own, in headless Chromium."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -42,17 +41,6 @@ def server(tmp_path):
     server.start()
     yield server
     server.stop(signal.SIGKILL)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    cache = Path(os.environ.get("TRIO_AGENT_CACHE", Path.home() / ".cache/trio-agent"))
-    if not (chromium := cache / "chromium/bin/chromium").exists():
-        pytest.fail("run .ci/install-chromium first")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

@@ -1,6 +1,4 @@
-import os
 import re
-from pathlib import Path
 
 import pytest
 
@@ -10,17 +8,6 @@ from trio_agent.testing import run_seeded
 from .test_trace import hostile_run, long_run, support_run
 
 pytestmark = pytest.mark.server
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    cache = Path(os.environ.get("TRIO_AGENT_CACHE", Path.home() / ".cache/trio-agent"))
-    if not (chromium := cache / "chromium/bin/chromium").exists():
-        pytest.fail("run .ci/install-chromium first")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

@@ -1,4 +1,3 @@
-import os
 import socket
 import subprocess
 import time
@@ -7,12 +6,13 @@ from pathlib import Path
 import httpcore2
 import pytest
 
+from tests.servers import CACHE
+
 
 @pytest.fixture(scope="session")
 def llama_url(tmp_path_factory):
     """The address of a llama-server on loopback, whose model is called `smol`."""
-    cache = os.environ.get("TRIO_AGENT_CACHE") or Path.home() / ".cache/trio-agent"
-    folder = Path(cache) / "llama"
+    folder = CACHE / "llama"
     if not (folder / "model.gguf").exists():
         pytest.fail("run .ci/install-llama first")
     with socket.create_server(("127.0.0.1", 0)) as spare:

@@ -12,10 +12,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests.servers import CACHE
+
 from .scenes import connect
 
 PASSWORD = "s3cret-passw0rd"
-CACHE = Path(os.environ.get("TRIO_AGENT_CACHE") or Path.home() / ".cache/trio-agent")
 
 
 class Server:

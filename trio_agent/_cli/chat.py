@@ -19,7 +19,7 @@ from trio_agent import (
 )
 from trio_agent.stores import open_store
 
-from .decisions import Decisions, ask_decisions, is_review, parse_json, show_pause
+from .decisions import Decisions, ask_decisions, parse_json, show_pause
 from .opening import client_for, stored_run
 from .runs import summarise
 from .terminal import INTERRUPTED, CommandError, Style, Terminal, complain
@@ -150,7 +150,7 @@ async def resume(args: argparse.Namespace, terminal: Terminal) -> int:
         async with client_for(args) as client:
             session = Session(args.agent, client, store, terminal, args.by, run)
             decided = decisions != Decisions()
-            if run.pause is not None and is_review(run.pause):
+            if run.pause is not None and run.pause.held_reply:
                 # Any continuation would accept the reply, so it must be asked for.
                 if decided and not args.accept and args.message is None:
                     raise CommandError(

@@ -52,15 +52,9 @@ def parse_json(text: str) -> Any:
         raise ValueError(f'that is not JSON ({error}); text goes in "double quotes"') from None
 
 
-def is_review(pause: Pause) -> bool:
-    """Whether a reply is held for review. A pause for calls alone takes its first call's kind."""
-    pending = pause.pending_tool_calls
-    return not pending or pause.reason != pending[0].kind or pause.payload is not None
-
-
 def show_pause(run: Run[Any], terminal: Terminal) -> None:
     if run.pause is not None:
-        if is_review(run.pause):
+        if run.pause.held_reply:
             _show_review(run, run.pause, terminal)
         for pending in run.pause.pending_tool_calls:
             _show_call(pending.call, _NEEDS[pending.kind], terminal)
@@ -78,18 +72,17 @@ def _show_review(run: Run[Any], pause: Pause, terminal: Terminal) -> None:
     terminal.line((Style.YELLOW, "The reply needs a review: "), pause.reason)
     if pause.payload is not None:
         terminal.block(as_text(pause.payload, indent=2), "  ")
-    step = run.steps[-1]
-    settled = {result.tool_call_id for result in step.tool_results}
-    settled |= {pending.call.id for pending in pause.pending_tool_calls}
-    for call in step.tool_calls:
-        if call.id not in settled:
-            _show_call(call, "goes ahead if the reply is accepted", terminal)
+    assert pause.held_reply is not None
+    if pause.held_reply.text not in ("", run.text):  # a sub-agent's, which has not been shown
+        terminal.block(pause.held_reply.text, "  ")
+    for call in pause.held_reply.tool_calls:
+        _show_call(call, "goes ahead if the reply is accepted", terminal)
 
 
 def ask_decisions(run: Run[Any], pause: Pause, terminal: Terminal) -> Decisions:
     """Ask about all that waits. Raises `EOFError` or `KeyboardInterrupt`, deciding nothing."""
     decisions = Decisions()
-    if is_review(pause):
+    if pause.held_reply:
         _show_review(run, pause, terminal)
         while not (answer := terminal.ask("Accept? y / a message for the model: ").strip()):
             pass

@@ -141,11 +141,11 @@ class Record:
             if call.child is not None:
                 yield from call.child.open_tree(f"{prefix}{call.call.id}/")
 
-    def held_review(self) -> j.Reviewed | None:
-        """The review that this run, or else its first sub-agent to have one, waits for."""
+    def held_step(self) -> StepRecord | None:
+        """The step that a review holds: this run's, or else its first sub-agent's to have one."""
         for record in (self, *(call.child for _, call in self.open_tree())):
             if record is not None and record.steps and record.steps[-1].held:
-                return record.steps[-1].held
+                return record.steps[-1]
         return None
 
     def transcript(self) -> list[Message]:

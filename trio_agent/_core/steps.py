@@ -6,7 +6,7 @@ import attrs
 
 from .attachments import File, Image
 from .journal import CallEnded, Outcome, PendingKind
-from .messages import ToolCall
+from .messages import Message, ToolCall
 from .model import Usage
 from .record import Record
 
@@ -75,11 +75,16 @@ class PendingToolCall:
 
 @attrs.frozen
 class Pause:
-    """What a run is waiting for: a review, with its `reason` and `payload`, or decisions."""
+    """What a run is waiting for: a review, decisions on calls, or both.
+
+    In a review, `held_reply` has the text and the calls that go ahead if it is accepted, and
+    `reason` and `payload` are the `Review`'s. Otherwise `reason` is the first pending call's kind.
+    """
 
     reason: str
     payload: Any = None
     pending_tool_calls: tuple[PendingToolCall, ...] = ()
+    held_reply: Message | None = None
 
 
 def view_result(call: ToolCall, ended: CallEnded) -> ToolResult:
@@ -117,6 +122,8 @@ def view_pause(record: Record) -> Pause | None:
         for call_id, call in record.open_tree()
         if call.waits not in (None, "sub_agent")
     )
-    if review := record.held_review():
-        return Pause(review.reason or "", review.payload, pending)
+    if (step := record.held_step()) and step.held:
+        calls = [call.call for call in step.calls.values() if call.message is None]
+        reply = Message("assistant", step.reply.response.text, calls)
+        return Pause(step.held.reason or "", step.held.payload, pending, reply)
     return Pause(pending[0].kind, None, pending) if pending else None

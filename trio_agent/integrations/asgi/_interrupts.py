@@ -39,7 +39,7 @@ def questions(run: Run[Any]) -> dict[str, PendingToolCall | None]:
     asked: dict[str, PendingToolCall | None] = {
         digest(run.id, each.call.id, each.call.arguments, each.kind): each for each in pending
     }
-    if not pending or (pause.reason, pause.payload) != (pending[0].kind, None):
+    if pause.held_reply is not None:
         spent = run.usage.total_tokens  # tells a sub-agent's reviews apart
         asked[digest(run.id, len(run.steps), spent, pause.reason, pause.payload)] = None
     return asked

@@ -8,8 +8,10 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import msgspec
+
 import trio_agent
-from trio_agent import AgentError, Pause, PendingToolCall, ToolCall, Usage
+from trio_agent import AgentError, Pause, Usage
 
 # Temporal refuses a payload over 2 MB and a message over 4 MB, which holds a decision twice.
 MAX_REQUEST_BYTES = 2**20
@@ -58,12 +60,7 @@ class Status:
         """What the run waits for. Raises `LookupError` if that is over 64 KiB: use the store."""
         if self.status != "waiting_for_human":
             return None
-        pause = self._detail("pause")
-        pending = [
-            PendingToolCall(ToolCall(call["id"], call["name"], call["arguments"]), call["kind"])
-            for call in pause["calls"]
-        ]
-        return Pause(pause["reason"], pause["payload"], tuple(pending))
+        return msgspec.convert(self._detail("pause"), Pause)
 
     def _detail(self, name: str) -> Any:
         if self.details is None:

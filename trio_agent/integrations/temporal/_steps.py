@@ -7,7 +7,7 @@ all that is decided here is whether an earlier attempt has done the job already.
 import contextlib
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,14 +28,12 @@ from trio_agent import (
     Store,
     StoreError,
 )
-from trio_agent.stores import RunUpdate, follow_run
 
+from ._journals import Journals, Seen
 from ._messages import MAX_DETAIL_BYTES, Decisions, Failure, Order, Report, Start, Status, brief
 
 NEXT_STEP = "temporal:next_step"  # the `stop_reason` of a stored run between two activities
 CREATOR = "temporal_run_id"  # the key in a run's metadata
-
-_POLL = 0.25
 
 
 @attrs.frozen
@@ -59,20 +57,23 @@ class Steps:
     store: Store
     deps: Any
     options: Options | None
+    _journals: Journals = attrs.field(
+        init=False, default=attrs.Factory(lambda self: Journals(self.store), takes_self=True)
+    )
 
     async def look(self, order: Order, _attempt: int) -> Report:
-        seen = await self._at_rest(order.run_id)
+        seen = await self._journals.at_rest(order.run_id)
         return _report(seen, self._stranger(order, seen))
 
     async def step(self, order: Order, attempt: int) -> Report:
-        seen = await self._at_rest(order.run_id)
+        seen = await self._journals.at_rest(order.run_id)
         if refusal := self._stranger(order, seen):
             return _report(None, refusal)
         if seen is not None and seen.position != order.position:
-            if order.decisions and not (attempt > 1 and _were_applied(order, seen)):
+            if order.decisions and not (attempt > 1 and await self._has_applied(order)):
                 message = f"run {order.run_id} was continued outside Temporal: see its status"
                 return _report(seen, RunConflictError(message))
-            if seen.status not in ("running", "cancelled"):  # only the report was lost
+            if seen.run.status not in ("running", "cancelled"):  # only the report was lost
                 return _report(seen)
             order = replace(order, decisions=None)
 
@@ -92,7 +93,7 @@ class Steps:
 
     async def halt(self, order: Order, attempt: int) -> Report:
         """Record a cancellation that no step saw, so that nothing takes the run for a live one."""
-        seen = await self._at_rest(order.run_id)
+        seen = await self._journals.at_rest(order.run_id)
         if seen is None or self._stranger(order, seen):
             return Report()
         if _is_unfinished(run := seen.run):
@@ -100,21 +101,15 @@ class Steps:
                 await self._save_as_cancelled(order, run)
         return await self.look(order, attempt)
 
-    async def _at_rest(self, run_id: str) -> RunUpdate | None:
-        """The run, once nobody holds it: its owner has ended, or died and its lease has lapsed."""
-        with contextlib.suppress(LookupError):
-            async for update in follow_run(self.store, run_id, interval=_POLL):
-                if update.status != "running" or update.orphaned:
-                    break
-            # Only a first update has all the entries.
-            return update if len(update.entries) == update.position else await self._at_rest(run_id)
-        return None
-
-    async def _has_moved(self, run_id: str, seen: RunUpdate | None) -> bool:
+    async def _has_moved(self, run_id: str, seen: Seen | None) -> bool:
         stored = await self.store.read(run_id, seen.position if seen else 0)
         return stored is not None and bool(stored.entries)
 
-    def _stranger(self, order: Order, seen: RunUpdate | None) -> Exception | None:
+    async def _has_applied(self, order: Order) -> bool:
+        stored = await self.store.read(order.run_id, order.position)
+        return stored is not None and _were_made(order.decisions or Decisions(), stored.entries)
+
+    def _stranger(self, order: Order, seen: Seen | None) -> Exception | None:
         """Why this worker must leave the run alone, if it must."""
         if seen is None and order.start is None:
             return ValueError(
@@ -237,14 +232,13 @@ def _input(start: Start) -> object:
     return [*start.input, *msgspec.convert(start.attachments, list[Image | File])]
 
 
-def _were_applied(order: Order, seen: RunUpdate) -> bool:
+def _were_made(given: Decisions, after_pause: Sequence[bytes]) -> bool:
     """Whether the continuation that followed the pause made these decisions, or was another's."""
-    given = order.decisions or Decisions()
     kinds = {
         "approval": given.approvals, "rejection": given.rejections, "edit": given.edits,
         "output": given.tool_outputs, "rerun": given.reruns,
     }  # fmt: skip
-    resumed, *entries = map(json.loads, seen.entries[order.position :])
+    resumed, *entries = map(json.loads, after_pause)
     made = []
     for entry in entries:
         if entry["type"] == "resumed":
@@ -261,22 +255,16 @@ def _were_applied(order: Order, seen: RunUpdate) -> bool:
     return bool(resumed.get("by") == given.by and sorted(made) == wanted)
 
 
-def _report(seen: RunUpdate | None, refusal: Exception | None = None) -> Report:
+def _report(seen: Seen | None, refusal: Exception | None = None) -> Report:
     return Report(_status(seen) if seen else None, Failure.of(refusal) if refusal else None)
 
 
-def _status(seen: RunUpdate) -> Status:
+def _status(seen: Seen) -> Status:
     run = seen.run
     status = Status(run.id, "running", len(run.steps), seen.position, spent=attrs.asdict(run.usage))
     if _is_unfinished(run):
         return status
-    details: dict[str, Any] = {"output": run.output}
-    if (pause := run.pause) is not None:
-        calls = [
-            {"id": p.call.id, "name": p.call.name, "arguments": p.call.arguments, "kind": p.kind}
-            for p in pause.pending_tool_calls
-        ]
-        details["pause"] = {"reason": pause.reason, "payload": pause.payload, "calls": calls}
+    details = {"output": run.output, "pause": msgspec.json.decode(msgspec.json.encode(run.pause))}
     return replace(
         status,
         status=run.status.value,
