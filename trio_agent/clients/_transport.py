@@ -6,8 +6,7 @@ This module is imported when a client is entered, since httpcore2 is slow to loa
 import ssl
 import urllib.request
 from collections import deque
-from collections.abc import AsyncIterable
-from types import AsyncGeneratorType
+from collections.abc import AsyncGenerator, AsyncIterable
 from typing import TYPE_CHECKING, Protocol, cast
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -15,7 +14,7 @@ import httpcore2
 import trio
 
 from .._core.errors import ModelError, describe
-from ._connection import DirectPool
+from ._sockets import Backend
 
 if TYPE_CHECKING:
     import httpx2
@@ -106,9 +105,9 @@ class PooledTransport:
         self._busy: set[httpcore2.AsyncConnectionPool] = set()
 
     def _new_pool(self) -> httpcore2.AsyncConnectionPool:
-        if self._proxy is None:
-            return DirectPool(self._ssl_context)
-        return httpcore2.AsyncConnectionPool(self._ssl_context, self._proxy)
+        return httpcore2.AsyncConnectionPool(
+            self._ssl_context, self._proxy, network_backend=Backend()
+        )
 
     async def post(self, headers: Headers, body: bytes, receiver: Receiver) -> None:
         while self._idle and self._idle[0][0] < trio.current_time():
@@ -119,15 +118,18 @@ class PooledTransport:
         self._busy.add(pool)
         try:
             response = await pool.handle_async_request(request)
-            chunks = aiter(cast(AsyncIterable[bytes], response.stream))
+            if response.extensions["network_stream"].get_extra_info("has_unsent"):
+                # The request has not left yet, so this is something that trailed the last reply.
+                await response.aclose()
+                response = await pool.handle_async_request(request)
+            chunks = cast(AsyncGenerator[bytes], aiter(cast(AsyncIterable[bytes], response.stream)))
             try:
                 receiver.start(response.status, response.headers)
                 feed = receiver.feed
                 async for chunk in chunks:
                     feed(chunk)
             finally:
-                if isinstance(chunks, AsyncGeneratorType):
-                    await chunks.aclose()
+                await chunks.aclose()
                 await response.aclose()
         except BaseException as error:
             await pool.aclose()
