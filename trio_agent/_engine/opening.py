@@ -114,11 +114,14 @@ async def resume(
     by = None if by is None else _name("by", by)
     await trio.lowlevel.checkpoint_if_cancelled()
     run, saved = await _locate(run, store)
+    if not saved:
+        _check_latest(run)
     _check_continuable(agent, run, sticky, human_input)
 
-    before, record = run._record, run._record.fork()
+    before, record, lineage = run._record, run._record.fork(), run._lineage
     x = _execution(agent, record, client, deps, on_event, store, saved)
-    earlier_successor, run._successor = run._successor, record
+    if not saved:  # no store will choose between two continuations, so the first to come wins
+        lineage.latest = record
     try:
         mark_resumed(x, x.sources.new_id(), by, sticky)
         await decide(x, decisions, human_input, by)
@@ -127,8 +130,10 @@ async def resume(
             # An owner that has ended may not have managed to say so to the store.
             await _claim(x, None, before.owner if before.ended else None)
     except BaseException:
-        run._successor = earlier_successor
+        if lineage.latest is record:
+            lineage.latest = before
         raise
+    x.lineage, lineage.latest = lineage, record
     return x
 
 
@@ -137,12 +142,6 @@ async def _locate(run: Run[Any] | str, store: Store | None) -> tuple[Run[Any], i
     if store is None:
         if isinstance(run, str):
             raise ValueError("continuing a run by its id needs store=")
-        if run._successor is not None:
-            error = RunConflictError(
-                "this Run has been continued already: go on from what that gave, or `error.run`"
-            )
-            error.run = Run(run._successor) if run._successor.ended else run
-            raise error
         return run, 0
 
     run_id, start = (run, 0) if isinstance(run, str) else (run.id, max(run._saved - 1, 0))
@@ -160,6 +159,15 @@ async def _locate(run: Run[Any] | str, store: Store | None) -> tuple[Run[Any], i
     if ours != theirs and j.decode(ours, list[j.Entry]) != j.decode(theirs, list[j.Entry]):
         raise RunConflictError(f"run {run_id} has been continued since this copy of it was made")
     return run, saved
+
+
+def _check_latest(run: Run[Any]) -> None:
+    if (latest := run._lineage.latest) is not run._record:
+        error = RunConflictError(
+            "this Run has been continued already: go on from what that gave, or `error.run`"
+        )
+        error.run = Run(latest, lineage=run._lineage) if latest.ended else run
+        raise error
 
 
 def _check_continuable(
