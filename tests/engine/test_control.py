@@ -277,3 +277,30 @@ async def test_input_that_is_not_text_is_sent_as_json():
         Triage(2), client=ScriptedClient("ok"), metadata={"user": 7}
     )
     assert (run.messages[0].text, run.metadata) == ('{"priority":2}', {"user": 7})
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"usage": None},
+        {"usage": Usage(None)},
+        {"usage": Usage(1.5)},
+        {"model": "\ud800"},
+        {"request_id": 5},
+        {"tool_calls": [{"id": "1"}]},
+        {"response_meta": [1]},
+        {"response_meta": {"n": float("nan")}},
+    ],
+)
+async def test_a_reply_that_could_not_be_saved_and_read_back_is_the_clients_error(fields):
+    client = ScriptedClient(ModelResponse("hi", **fields))
+    error = await failure(create_agent(id="a").run("go", client=client), ModelError)
+    assert Run.from_json(error.run.to_json()) == error.run
+
+
+@pytest.mark.parametrize(
+    "message", ["hi", Message("assistant", None), Message("tool", is_error=None), Message("system")]
+)
+async def test_a_history_that_could_not_be_saved_and_read_back_is_refused(message):
+    with pytest.raises((TypeError, ValueError), match="history holds|a message's"):  # noqa: RUF043
+        await create_agent(id="a").run("go", client=ScriptedClient("hi"), history=[message])

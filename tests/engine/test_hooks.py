@@ -1,3 +1,5 @@
+import threading
+
 import attrs
 import pytest
 import trio
@@ -9,6 +11,7 @@ from trio_agent import (
     GuardrailError,
     ModelResponse,
     Run,
+    RunConflictError,
     SchemaValidationError,
     ToolCall,
     ToolTimeoutError,
@@ -187,3 +190,45 @@ async def test_middleware_that_reads_the_signal_does_not_undo_finished_work(auto
     reasons, tools = [], [define_tool(id="pay", execute=pay), sleeper("bad", 1, OSError())]
     error = await failure(run_calls(*tools, tool_concurrency=2, tool_middleware=[trace]))
     assert (told(error.run), reasons) == (["paid"], [None, "sibling_failed"])
+
+
+@pytest.mark.parametrize("own_timeout", [None, 600])
+async def test_middleware_that_cancels_a_thread_times_its_call_out(own_timeout):
+    scope, reasons = trio.CancelScope(), []
+
+    def wait_for_signal(input, context):
+        fired = threading.Event()
+        context.signal.on_cancel(fired.set)
+        trio.from_thread.run_sync(scope.cancel)
+        fired.wait(60)
+        reasons.append(context.signal.reason)
+
+    async def deadline(input, context, call_next):
+        with scope:
+            return await call_next(input)
+
+    t = define_tool(id="t", execute=wait_for_signal, timeout=own_timeout)
+    await failure(run_calls(t, tool_middleware=[deadline]), ToolTimeoutError, "in its middleware")
+    assert reasons == ["timeout"]
+
+
+async def test_a_message_is_refused_once_only_run_middleware_is_left(autojump_clock):
+    async def linger(turn, call_next):
+        await call_next()
+        await trio.sleep(2)
+
+    agent = create_agent(id="a", run_middleware=[linger])
+    async with agent.stream("go", client=ScriptedClient("done")) as stream:
+        await trio.sleep(1)
+        with pytest.raises(RunConflictError, match="not sent"):
+            stream.send("more")
+        assert len((await stream.result()).messages) == 2
+
+
+async def test_a_message_that_awaits_its_check_does_not_hide_the_reply_before_it(autojump_clock):
+    agent = create_agent(id="a", input_guardrails=[refuse_secrets])
+    async with agent.stream("go", client=Typist()) as stream:
+        await trio.sleep(1.5)
+        stream.send("more")
+        events = [event async for event in stream.events()]
+    assert [e.response.text for e in events if e.type == "model.completed"] == ["abc", "abc"]

@@ -16,6 +16,7 @@ from trio_agent import (
     define_tool,
     tool,
 )
+from trio_agent.stores import MemoryStore
 from trio_agent.testing import ScriptedClient
 
 
@@ -246,3 +247,33 @@ async def test_input_given_with_calls_pending_follows_their_results(agent):
     run = await go_on(agent, await start(agent, "pay"), human_input="and hurry")
     run = await go_on(agent, run, approvals=["c1"])
     assert [m.text for m in run.messages[2:]] == ["paid", "and hurry", "done"]
+
+
+async def test_the_run_on_a_conflict_is_not_a_second_chance_to_continue():
+    log, store = [], MemoryStore()
+    agent = create_agent(id="a", tools=[sleeper("t", log=log, require_approval=True)])
+    client = ScriptedClient([ToolCall("1", "t")], [ToolCall("2", "t")], "done")
+    first = await agent.run("go", client=client)
+    second = await agent.continue_run(first, client=client, approvals=["1"])
+    alias = (await failure(agent.continue_run(first, client=client), RunConflictError)).run
+    assert alias == second
+    last = await agent.continue_run(alias, client=client, approvals=["2"])
+    for stale, where in [(second, None), (alias, None), (first, None), (second, store)]:
+        again = agent.continue_run(stale, client=client, approvals=["2"], store=where)
+        assert (await failure(again, RunConflictError)).run == last
+    assert log.count("t started") == 2
+
+
+@pytest.mark.parametrize("owner", ["tool", "agent"])
+async def test_a_callback_that_is_an_empty_container_is_still_called(owner):
+    class Recorder(list):
+        def __call__(self, value):
+            self.append(value)
+            return True
+
+    policy, events = {"require_approval": Recorder()}, Recorder()
+    t = sleeper("t", **(policy if owner == "tool" else {}))
+    agent = create_agent(id="a", tools=[t], **(policy if owner == "agent" else {}))
+    run = await agent.run("go", client=ScriptedClient(calls("t")), on_event=events)
+    assert pending(run) == [("c1", "approval")]
+    assert events[-1].type == "run.waiting_for_human"

@@ -208,3 +208,27 @@ async def test_a_message_is_either_answered_or_refused_whenever_it_is_sent(ticks
             sent = 0
         await stream.result()
     assert [message.text for message in client.requests[-1].messages].count("more") == sent
+
+
+async def test_leaving_the_block_bounds_a_handler_that_is_stuck_on_the_last_event(autojump_clock):
+    async def stuck(event):
+        if event.type == "run.completed":
+            await trio.sleep_forever()
+
+    agent = create_agent(id="a")
+    with trio.fail_after(99):
+        async with agent.stream("go", client=ScriptedClient("done"), on_event=stuck) as stream:
+            await trio.sleep(1)
+    assert (trio.current_time(), (await stream.result()).status) == (6, "completed")
+
+
+async def test_a_stop_from_an_async_handler_takes_no_further_step(autojump_clock):
+    async def stop_after_step(event):
+        await trio.sleep(1)
+        if event.type == "step.completed":
+            stream.stop("deploy")
+
+    agent, client = create_agent(id="a", tools=[sleeper("t")]), ScriptedClient(calls("t"), "done")
+    async with agent.stream("go", client=client, on_event=stop_after_step) as stream:
+        run = await stream.result()
+    assert (run.stop_reason, len(client.requests)) == ("deploy", 1)

@@ -162,3 +162,15 @@ async def test_run_is_a_checkpoint_even_if_the_client_is_not():
 
     with trio.testing.assert_checkpoints():
         await create_agent(id="a").run("go", client=Instant())
+
+
+async def test_tool_errors_from_several_child_tasks_all_go_to_the_model():
+    async def refuse(text):
+        raise ToolError(text)
+
+    async def fan_out(input):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(refuse, "a")
+            nursery.start_soon(refuse, "b")
+
+    assert told(await run_calls(define_tool(id="t", execute=fan_out))) in (["a; b"], ["b; a"])

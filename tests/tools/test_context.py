@@ -124,3 +124,22 @@ async def test_plain_tools_keep_off_trios_default_thread_limiter():
 
     assert told(await run_calls(make(execute))) == ["[0,1]"]
     assert tool_thread_limiter().borrowed_tokens == 0
+
+
+async def test_a_call_that_ended_by_itself_never_shows_a_cancellation(autojump_clock):
+    reasons = {}
+
+    async def work(input, context):
+        async def clean_up():
+            await trio.sleep(2)
+            reasons[context.tool_call.name] = context.signal.reason
+
+        context.defer(clean_up)
+        await trio.sleep({"done": 0, "fails": 1, "sleeps": 9}[context.tool_call.name])
+        if context.tool_call.name == "fails":
+            raise KeyError
+
+    tools = [make(work, id) for id in ("done", "fails", "sleeps")]
+    error = await failure(run_calls(*tools, tool_concurrency=3), ToolFailedError)
+    assert outcomes(error.run) == ["completed", "failed", "cancelled"]
+    assert reasons == {"done": None, "fails": None, "sleeps": "sibling_failed"}

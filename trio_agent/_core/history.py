@@ -1,7 +1,7 @@
 """Making any list of messages one that a provider will accept."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 
 import attrs
 
@@ -11,11 +11,16 @@ from .messages import Message, ToolCall
 INTERRUPTED = "This call was interrupted and has no result. Its work may or may not have happened."
 
 
-def with_unique_ids(calls: Iterable[ToolCall], taken: Set[str]) -> list[ToolCall]:
-    """`calls`, with a new id for each whose own is empty, repeated or in `taken`."""
+def with_unique_ids(calls: Sequence[ToolCall], taken: Set[str]) -> list[ToolCall]:
+    """`calls`, with a new id for each whose own is empty, repeated or in `taken`.
+
+    So too for an id that could be read as that of a sub-agent's call, `"another call/..."`.
+    """
     unique: dict[str, ToolCall] = {}
     for call in calls:
         call_id, number = valid_text(call.id or ""), len(taken) + len(unique)
+        if "/" in call_id and any(call_id.startswith(f"{other.id}/") for other in calls):
+            call_id = ""
         while not call_id or call_id in taken or call_id in unique:
             number += 1
             call_id = f"call_{number}"
@@ -38,6 +43,8 @@ def sendable(messages: Iterable[Message]) -> list[Message]:
             raise TypeError(f"a history holds Message objects, not {type(message).__name__}")
         if message.role not in ("user", "assistant", "tool"):
             raise ValueError(f"a message's role is user, assistant or tool, not {message.role!r}")
+        if not isinstance(message.text, str) or not isinstance(message.is_error, bool):
+            raise TypeError("a message's text must be a string, and its is_error a bool")
         if (text := valid_text(message.text)) != message.text:
             message = attrs.evolve(message, text=text)
         if message.role == "tool":

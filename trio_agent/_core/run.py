@@ -36,17 +36,32 @@ class _Document(msgspec.Struct, omit_defaults=True):
     inherited: tuple[Message, ...] = ()
 
 
+class Lineage:
+    """Shared by the `Run` objects that continue one another, so that only the latest can go on."""
+
+    __slots__ = ("latest",)
+
+    def __init__(self, latest: Record) -> None:
+        self.latest = latest
+
+
 class Run(Generic[Output_co]):
     """A run as it stood when it was returned or loaded. It never changes.
 
     Continuing a run gives a new `Run` with the same `id`.
     """
 
-    def __init__(self, record: Record, output: Any = msgspec.UNSET, saved: int = 0) -> None:
+    def __init__(
+        self,
+        record: Record,
+        output: Any = msgspec.UNSET,
+        saved: int = 0,
+        lineage: Lineage | None = None,
+    ) -> None:
         self._record = record
         self._output = output
         self._saved = saved  # how many of its entries are known to be in a store
-        self._successor: Record | None = None
+        self._lineage = lineage or Lineage(record)
 
     def __repr__(self) -> str:
         return f"<Run {self.id} of {self.agent_id}: {self.status}, {len(self._record.steps)} steps>"

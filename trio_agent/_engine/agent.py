@@ -130,7 +130,8 @@ class Agent(AgentConfig, Generic[Output_co]):
         if ended is not None and ended.answered:
             answerer = self._find(run.steps[-1].agent_id)
             if answerer.parse_output is not None or answerer._output is not None:
-                return Run(run._record, await read_output(answerer, run.text), run._saved)
+                output = await read_output(answerer, run.text)
+                return Run(run._record, output, run._saved, run._lineage)
         return run
 
     def as_tool(

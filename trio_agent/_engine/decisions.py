@@ -165,7 +165,7 @@ async def _write_output(x: Execution, open_call: CallRecord, tool: Tool, value: 
     index, tool_call = len(x.record.steps) - 1, open_call.call
     call = Call(tool, None, ToolContext(x, tool, tool_call, index))
     try:
-        if transform := tool._hooks.get("on_response_received"):
+        if (transform := tool._hooks.get("on_response_received")) is not None:
             value = await invoke(transform, value, call.context)
         call.result, call.returned = tool._check_result(value), True
     except Exception as problem:

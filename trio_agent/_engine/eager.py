@@ -17,13 +17,12 @@ from .._tools.context import ToolContext
 from .asking import ask
 from .execution import Execution
 from .intake import Mistake, check_call
-from .planning import plan
+from .planning import may_need_approval, plan
 from .turn import Report, ToolTurn
 
 
 def can_be_eager(x: Execution) -> bool:
-    agent = x.agent
-    return agent.eager_tools and not agent.human_review and not agent.require_approval
+    return x.agent.eager_tools and x.agent.human_review is None
 
 
 async def ask_eagerly(x: Execution) -> bool:
@@ -69,7 +68,8 @@ class EagerTurn(ToolTurn):
         self._accepting = False
         if (
             tool is None
-            or not (tool.read_only and tool.execute and not tool.require_approval)
+            or not (tool.read_only and callable(tool.execute))
+            or may_need_approval(x, tool)
             or any(given.unchecked for given in x.record.inbox)
             or len(self.begun) == x.agent.limits.max_calls_per_turn
             or not tool_call.id

@@ -13,7 +13,7 @@ from .._core.events import Event
 from .._core.jsontext import dumps, valid_text
 from .._core.messages import Message
 from .._core.model import ModelClient
-from .._core.run import RunStatus
+from .._core.run import Lineage, RunStatus
 from .._core.sources import Sources
 from .._core.steps import Step
 from .._tools.call import logger
@@ -38,9 +38,9 @@ class Execution:
 
     __slots__ = (
         "agent", "agent_id", "answer", "began_at", "client", "deps", "error", "feed",
-        "has_yielded", "inputs", "listener", "log", "opening_events", "parent", "previous_status",
-        "record", "repairs", "root", "run_id", "scope", "seq", "settings", "settings_index",
-        "sources", "state", "step_views", "stop_requested", "watched",
+        "has_yielded", "inputs", "lineage", "listener", "log", "loop_is_over", "opening_events",
+        "parent", "previous_status", "record", "repairs", "root", "run_id", "scope", "seq",
+        "settings", "settings_index", "sources", "state", "step_views", "stop_requested", "watched",
     )  # fmt: skip
 
     def __init__(
@@ -69,6 +69,7 @@ class Execution:
         self.seq = 0
         self.began_at = trio.current_time()
         self.previous_status: RunStatus | None = None
+        self.lineage: Lineage | None = None  # of the `Run` that is being continued
         self.opening_events: tuple[Callable[[], None], ...] = ()
         self.scope: trio.CancelScope | None = None
         self.error: BaseException | None = None
@@ -77,6 +78,7 @@ class Execution:
         self.settings: Settings  # of step `settings_index`
         self.settings_index = -1
         self.has_yielded = False
+        self.loop_is_over = False  # though run middleware may still be at work
         self.inputs: dict[str, Any] = {}  # validated arguments that are yet to be run
         self.answer: tuple[int, Any] | None = None  # a step's index, and its parsed output
         self.step_views: list[Step] = []

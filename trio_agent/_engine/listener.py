@@ -55,7 +55,7 @@ class Listener:
         while self._backlog:
             event = self._backlog.popleft()
             try:
-                result = self._handler and self._handler(event)
+                result = None if self._handler is None else self._handler(event)
             except BaseException as error:
                 self._give_up(error)
             else:

@@ -82,14 +82,13 @@ async def _ending(x: Execution, output: Any, asked: bool) -> Ending | None:
     paused = record.phase in ("review", "calls") and view_pause(record) is not None
     answered = output is not msgspec.UNSET
     already_stopped = answered and not asked and x.previous_status == "stopped"
-    reason = None
-    if (x.root.stop_when or x.stop_requested) and not paused and not already_stopped:
-        reason = await own_stop_reason(x)
+    may_stop = not paused and not already_stopped
+    reason = await own_stop_reason(x) if x.root.stop_when and may_stop else None
     if x.listener is not None:
         await x.listener.catch_up()
 
     # Nothing waits from here to the run's `Ended`, so no message can be sent in between.
-    phase = record.phase
+    phase, reason = record.phase, reason or (x.stop_requested if may_stop else None)
     if paused:
         return Ending("waiting_for_human")
     if phase == "answer":

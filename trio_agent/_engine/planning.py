@@ -36,7 +36,7 @@ async def plan(x: Execution, skip: Container[str] = ()) -> list[Call]:
         if not open_call.permitted and open_call.child is None:
             if open_call.started and not _repeatable(open_call, tool):
                 waits = "interrupted"
-            elif (tool.require_approval or x.agent.require_approval) and await _asks(x, call):
+            elif may_need_approval(x, tool) and await _asks(x, call):
                 waits = "approval"
         if call.errors:
             _write_failure(x, call)
@@ -54,6 +54,11 @@ def _repeatable(call: CallRecord, tool: Tool) -> bool:
     return was and (tool.idempotent or tool.read_only) and not abandoned
 
 
+def may_need_approval(x: Execution, tool: Tool) -> bool:
+    # Not by truth: a callable policy that is also an empty container is false.
+    return tool.require_approval is not False or x.agent.require_approval not in (False, None)
+
+
 async def _asks(x: Execution, call: Call) -> bool:
     """Whether the tool or the agent wants approval. An error is left on `call`."""
     if call.tool.require_approval is True or x.agent.require_approval is True:
@@ -62,7 +67,8 @@ async def _asks(x: Execution, call: Call) -> bool:
     try:
         if own is not None and await invoke(own, call.input, call.context):
             return True
-        return bool(agents and await invoke(agents, call.context.tool_call, call.context))
+        call_to_check = call.context.tool_call
+        return agents is not None and bool(await invoke(agents, call_to_check, call.context))
     except Exception as error:
         call.caught(error)
         return False

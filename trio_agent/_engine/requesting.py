@@ -1,16 +1,18 @@
 """Getting one reply from the client: attempts, retries, fallback models and deltas."""
 
 import functools
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
+import msgspec
 import trio
 
 from .._core import events as e, journal as j
 from .._core.errors import AgentError, ModelError, describe, raise_as_it_was, ungroup
-from .._core.jsontext import valid_text
-from .._core.model import ModelClient, ModelRequest, ModelResponse, Sink
+from .._core.jsontext import encode, valid_text
+from .._core.messages import ToolCall
+from .._core.model import ModelClient, ModelRequest, ModelResponse, Sink, Usage
 from .._schema.schema import Invalid
 from .._schema.values import to_json
 from .._tools.callbacks import invoke
@@ -150,7 +152,9 @@ class Attempts:
             self.deltas.complete(response)
         if x.watched:
             # A reply that guardrails have yet to pass is not shown to a listener either.
-            held = x.guards("output_guardrails") or any(each.unchecked for each in x.record.inbox)
+            held = x.guards("output_guardrails") or (
+                x.guards("parallel_guardrails") and any(each.unchecked for each in x.record.inbox)
+            )
             shown = attrs.evolve(response, text="", reasoning="", native=None) if held else response
             self._emit(e.ModelCompletedEvent, shown)
         return response
@@ -184,13 +188,33 @@ def _as_model_error(error: BaseException) -> BaseException:
     return error
 
 
+_read_details = msgspec.json.Decoder(tuple[Usage, list[str | None]]).decode
+
+
+def _check_fields(r: ModelResponse) -> None:
+    """Refuse what would leave a journal that cannot be read back."""
+    names = [r.finish_reason, r.model, r.provider, r.request_id, r.native_response_id]
+    try:
+        _read_details(encode((r.usage, names)))
+    except (msgspec.ValidationError, TypeError, UnicodeError) as error:
+        raise ModelError(
+            f"a ModelResponse needs a Usage of numbers, and valid text for its names: {error}"
+        ) from None
+    for call in r.tool_calls:
+        if not isinstance(call, ToolCall):
+            raise ModelError(f"tool_calls holds ToolCall objects, not {type(call).__name__}")
+
+
 def _checked(response: ModelResponse) -> ModelResponse:
     """`response`, made fit to be journalled."""
     if not isinstance(response, ModelResponse):
         raise ModelError(f"the model client returned {type(response).__name__}, not ModelResponse")
+    _check_fields(response)
     text, reasoning = valid_text(response.text), valid_text(response.reasoning)
     if text is response.text and reasoning is response.reasoning and not response.response_meta:
         return response
+    if not isinstance(response.response_meta, Mapping | None):
+        raise ModelError("response_meta must be a dict")
     try:
         meta = to_json(response.response_meta)
     except Invalid as problem:

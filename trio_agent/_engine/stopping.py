@@ -97,15 +97,14 @@ def max_cost(dollars: float) -> StopCondition:
 
 
 async def own_stop_reason(x: "Execution") -> str | None:
-    if x.root.stop_when:
-        # The last step that was looked at may have been open then.
-        first = max(len(x.step_views) - 1, 0)
-        x.step_views[first:] = [view_step(x.record, i) for i in range(first, len(x.record.steps))]
-        progress = _progress(x, tuple(x.step_views))
-        for condition in x.root.stop_when:
-            if reason := await invoke(condition, progress):
-                return valid_text(reason) if isinstance(reason, str) else "stop_condition"
-    return x.stop_requested
+    # The last step that was looked at may have been open then.
+    first = max(len(x.step_views) - 1, 0)
+    x.step_views[first:] = [view_step(x.record, i) for i in range(first, len(x.record.steps))]
+    progress = _progress(x, tuple(x.step_views))
+    for condition in x.root.stop_when:
+        if reason := await invoke(condition, progress):
+            return valid_text(reason) if isinstance(reason, str) else "stop_condition"
+    return None
 
 
 def spent_budget(x: "Execution | None") -> str | None:

@@ -72,6 +72,8 @@ class Stream(Generic[Output_co]):
     def cancel(self) -> None:
         """Cancel the run now. `result` returns it as `cancelled`, with `run.text` so far."""
         self._scope.cancel()
+        if self._x.record.ended is not None and self._x.listener is not None:
+            self._x.listener.hurry()  # `on_event` is all that is left to wait for
 
     def stop(self, reason: str = "stopped") -> None:
         """Let the step finish, and then end the run as `stopped`, to be continued later."""
@@ -83,7 +85,7 @@ class Stream(Generic[Output_co]):
 
         Raises `RunConflictError` if the run has ended, so that no message is silently lost.
         """
-        if self._x.record.ended is not None:
+        if self._x.record.ended is not None or self._x.loop_is_over:
             raise RunConflictError(f"run {self.run_id} has ended, so the message was not sent")
         self._x.write_input(user_message(message), queued=True)
         self._x.log.save_soon()

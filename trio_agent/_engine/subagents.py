@@ -65,7 +65,7 @@ class SubAgent:
             )  # fmt: skip
             parent.log.write(j.Nested(call_id, began))
         x = self.execution(parent, call_id, Listener(forward_progress))
-        if record is None:
+        if not x.record.messages and not x.record.inbox:  # it is new, or its input was refused
             x.write_input(user_message(input["input"]))
         if spent_budget(parent):
             raise Suspended("sub_agent")

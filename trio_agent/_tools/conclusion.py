@@ -16,6 +16,8 @@ is not told stays open, for a continuation to deal with.
 
 from collections.abc import Sequence
 
+import trio
+
 from .._core import journal as j
 from .._core.errors import (
     AgentError,
@@ -91,11 +93,13 @@ def _failure(call: Call, error: Exception) -> AgentError:
 
 def _timeout_error(call: Call) -> ToolTimeoutError:
     state = _STILL_RUNNING if call.abandoned else "The work may have happened."
+    early = trio.current_time() < call.context.signal._deadline
+    when = "in its middleware" if early else f"after {call.timeout:g} s"
     return ToolTimeoutError(
-        f"tool {call.tool.id!r} timed out after {call.timeout:g} s. {state}",
+        f"tool {call.tool.id!r} timed out {when}. {state}",
         tool_name=call.tool.id,
         tool_call_id=call.context.tool_call.id,
-        timeout=call.timeout,
+        timeout=call.timeout or 0,
     )
 
 

@@ -21,14 +21,16 @@ class CancelSignal:
     """
 
     __slots__ = (
-        "_alarm", "_callbacks", "_clock", "_deadline", "_errors", "_event", "_live", "_nursery",
-        "_observed", "_outer_deadline", "_reason", "_scope", "_task", "_thread", "_token",
+        "_alarm", "_callbacks", "_clock", "_deadline", "_errors", "_event", "_finished", "_live",
+        "_nursery", "_observed", "_outer_deadline", "_reason", "_scope", "_task", "_thread",
+        "_token",
     )  # fmt: skip
 
     def __init__(self) -> None:
         self._reason: Reason | None = None
         self._observed = False  # the tool has been shown the cancellation
         self._live = False  # between `_start` and `_finish`
+        self._finished = False
         self._deadline = self._outer_deadline = math.inf
         self._scope: trio.CancelScope | None = None
         self._alarm: trio.CancelScope | None = None
@@ -108,7 +110,7 @@ class CancelSignal:
         """Stop the clock: the reason can no longer change."""
         if self._poll():
             self._run_callbacks()
-        self._live = False
+        self._live, self._finished = False, True
         self._callbacks.clear()
         if self._alarm is not None:
             self._alarm.cancel()
@@ -131,10 +133,12 @@ class CancelSignal:
 
     def _note(self, reason: Reason) -> None:
         """Fix the cause, unless there was an earlier one. Runs none of the tool's code."""
-        if self._poll() is None:
+        if not self._finished and self._poll() is None:
             self._reason = reason
 
     def _cancel(self, reason: Reason) -> None:
+        if self._finished:
+            return
         self._note(reason)
         if self._scope is not None:
             self._scope.cancel()
