@@ -183,7 +183,11 @@ def test_a_bridge_left_open_cancels_and_saves_its_runs_as_the_interpreter_exits(
         block.__enter__()
         started.wait()
     """)
-    assert (rest(process), process.returncode) == (["started", "cleaning", "cleaned"], 0)
+    lines = rest(process)
+    assert (lines[:3], process.returncode) == (["started", "cleaning", "cleaned"], 0)
+    # Early releases of 3.12 refuse the thread that closes the store, after the run is saved.
+    refusal = "RuntimeError: can't create new thread at interpreter shutdown"
+    assert lines[3:] == [] or (sys.version_info[:2] == (3, 12) and lines[-1] == refusal)
     with BlockingBridge() as bridge:
         store = bridge.enter(open_store(f"sqlite:///{tmp_path}/runs.db"))
         assert bridge.call(store.load, "r").status == "cancelled"

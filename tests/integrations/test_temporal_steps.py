@@ -203,3 +203,29 @@ async def test_a_retry_never_accepts_a_review_that_nobody_has_seen(steps, ledger
     ledger.gate.touch()
     assert (await steps.step(order, 2)).status.pause.reason == "look"
     assert "charge" not in ledger.names()
+
+
+async def test_two_workers_that_take_turns_read_each_entry_a_bounded_number_of_times(steps):
+    class Counting(MemoryStore):
+        count = 0
+
+        async def read(self, run_id, start=0):
+            stored = await super().read(run_id, start)
+            self.count += len(stored.entries) if stored else 0
+            return stored
+
+    store = Counting()
+    workers = [attrs.evolve(steps, store=store) for _ in range(2)]
+    report = await workers[0].step(first(*[GOOD] * 38, "done"), 1)
+    while report.status.status == "running":
+        report = await workers[report.status.steps % 2].step(following(report), 1)
+    assert report.status.output == "done"
+    assert store.count < 6 * report.status.position
+
+
+async def test_a_worker_does_not_take_a_new_run_for_a_deleted_one_of_the_same_id(steps):
+    await steps.step(first(GOOD, "old"), 1)
+    await steps.store.delete("r")
+    other = attrs.evolve(steps)
+    between = await other.step(replace(first(GOOD, "new"), creator="workflow-2"), 1)
+    assert (await steps.step(following(between), 1)).status.output == "new"

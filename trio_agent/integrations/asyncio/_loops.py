@@ -95,11 +95,11 @@ class SpareLoop:
             self._running = loop, thread
         return self._running[0]
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
         if self._running is not None:
             loop, thread = self._running
             loop.call_soon_threadsafe(self._stop.set)
-            await trio.to_thread.run_sync(thread.join, limiter=trio.CapacityLimiter(1))
+            thread.join()
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:

@@ -1,6 +1,7 @@
 """The Trio thread, and the jobs that other threads give it. Nothing here waits for a job."""
 
 import atexit
+import contextlib
 import contextvars
 import logging
 import threading
@@ -79,8 +80,7 @@ class TrioThread:
     """It starts with its first job, so a bridge can be made before a server forks."""
 
     def __init__(self) -> None:
-        # A daemon, so that the interpreter gets as far as `_close_at_exit`.
-        self._thread = threading.Thread(target=self._run, name="trio-agent bridge", daemon=True)
+        self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._token = Future[trio.lowlevel.TrioToken]()
         self._ended = new_latch()
@@ -97,9 +97,11 @@ class TrioThread:
         with self._lock:
             if self._closed:
                 raise BridgeClosedError("the bridge is closed")
-            if self._thread.ident is None:
-                atexit.register(self._close_at_exit)
+            if self._thread is None:
+                # A daemon, so that the interpreter gets as far as `_close_at_exit`.
+                self._thread = threading.Thread(target=self._run, name="trio-agent", daemon=True)
                 self._thread.start()
+                atexit.register(self._close_at_exit)
             elif not self._thread.is_alive():
                 raise BridgeClosedError("a bridge does not survive a fork: make one in the child")
             self._token.result().run_sync_soon(self._start, job)
@@ -107,11 +109,9 @@ class TrioThread:
 
     def soon(self, fn: Callable[..., object], *args: object) -> None:
         """Call `fn`, which must not raise, on the Trio thread, if that is still there."""
-        try:
-            if self._thread.is_alive():
+        if self._thread is not None and self._thread.is_alive():
+            with contextlib.suppress(trio.RunFinishedError):
                 self._token.result().run_sync_soon(fn, *args)
-        except trio.RunFinishedError:
-            pass
 
     def cancel(self, job: Job[Any]) -> None:
         self.soon(job.scope.cancel)
@@ -134,7 +134,7 @@ class TrioThread:
     def _close(self) -> Future[None]:
         with self._lock:
             self._closed = True
-            if self._thread.is_alive():
+            if self._thread is not None and self._thread.is_alive():
                 self.soon(self._closing.set)
             elif not self._ended.done():
                 self._ended.set_result(None)
@@ -145,10 +145,13 @@ class TrioThread:
             self._close().result(EXIT_GRACE)
         except TimeoutError:
             _LOG.warning("exiting with a bridge still cleaning up after %g s", EXIT_GRACE)
+        except Exception:
+            _LOG.exception("a resource of the bridge failed")
 
     def _run(self) -> None:
         try:
-            trio.run(self._main)
+            with contextlib.closing(self.spare_loop):
+                trio.run(self._main)
         except BaseException as error:
             self._errors.append(error)
         if not self._token.done():  # Trio could not start, for want of file descriptors perhaps
@@ -170,7 +173,6 @@ class TrioThread:
             for release, released in reversed(self._held):
                 release.set()
                 await released.wait()
-        await self.spare_loop.aclose()
 
     def _start(self, job: Job[Any]) -> None:
         self._jobs.add(job)

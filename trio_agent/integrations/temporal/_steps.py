@@ -176,8 +176,7 @@ class Steps:
                 await self._save_as_cancelled(order, run)
             except RunConflictError:  # it has them, or someone else has taken over
                 return
-            except StoreError as error:
-                run = error.run if error.has_run else run
+            except StoreError:
                 await trio.sleep(1)
             else:
                 return
