@@ -66,3 +66,17 @@ async def test_only_a_new_conversation_can_be_given_a_history():
     agent, client = create_agent(id="a"), ScriptedClient("ok", repeat=True)
     assert len((await agent.run("go", client=client, **options)).messages) == 3
     await failure(agent.run("go", client=client, **options), ValueError, "has its history")
+
+
+async def test_unsaved_results_survive_several_tries_while_the_store_is_down(autojump_clock):
+    log, store = [], Flaky(3, lands=False, hangs=False)
+    agent, client = (
+        create_agent(id="a", tools=[sleeper("pay", log=log)]),
+        ScriptedClient(calls("pay"), "done"),
+    )
+    run = (await failure(agent.run("go", client=client, store=store), StoreError)).run
+    for lands in (False, True, False):
+        store.left, store.lands = 1, lands
+        run = (await failure(agent.continue_run(run, client=client, store=store), StoreError)).run
+    run = await agent.continue_run(run, client=client, store=store)
+    assert (run.output, told(run), log.count("pay started")) == ("done", ["pay"], 1)

@@ -4,7 +4,7 @@ Whatever is raised here is raised before the first event, and leaves everything 
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 import attrs
@@ -127,14 +127,22 @@ async def resume(
         await decide(x, decisions, human_input, by)
         prompt_again(x)
         if store is not None:
-            # An owner that has ended may not have managed to say so to the store.
-            await _claim(x, None, before.owner if before.ended else None)
+            await _claim(x, None, _ended_unheard(before.journal, saved))
     except BaseException:
         if lineage.latest is record:
             lineage.latest = before
         raise
     x.lineage, lineage.latest = lineage, record
     return x
+
+
+def _ended_unheard(journal: Sequence[j.Entry], saved: int) -> str | None:
+    """The owner that the store knows of, if it has ended without managing to say so."""
+    ending = next((each for each in journal[saved:] if isinstance(each, j.Ended | j.Resumed)), None)
+    if not isinstance(ending, j.Ended):
+        return None
+    stored = reversed(journal[:saved])
+    return next((each.owner for each in stored if isinstance(each, j.Began | j.Resumed)), None)
 
 
 async def _locate(run: Run[Any] | str, store: Store | None) -> tuple[Run[Any], int]:
