@@ -1,36 +1,33 @@
 """Narrow races that the sweeps and the state machine have found."""
 
 import threading
+import weakref
 
 import pytest
 import trio
 
 from trio_agent import Final, StoreError, ToolCall, ToolFailedError, create_agent, define_tool
-from trio_agent._tools.threads import ToolThread
 from trio_agent.testing import ScriptedClient, call_tool
 
 from .actors import FrailStore
 
 
-async def test_a_thread_that_returned_just_before_a_cancellation_has_completed(monkeypatch):
-    interrupted, returned, work = [], threading.Event(), ToolThread._work
-    may_report = threading.Event()
-
-    def work_and_linger(self):
-        work(self)
-        returned.set()
-        may_report.wait()
+async def test_a_thread_that_returned_just_before_a_cancellation_has_completed():
+    interrupted, entered, may_return, let_go = [], *(threading.Event() for _ in range(3))
 
     def execute(input, context):
-        context.signal.on_cancel(lambda: interrupted.append(True))
+        context.signal.on_cancel(callback := lambda: interrupted.append(True))
+        weakref.finalize(callback, let_go.set)
+        entered.set()
+        may_return.wait(30)
         return "done"
 
-    monkeypatch.setattr(ToolThread, "_work", work_and_linger)
     agent = create_agent(id="a", tools=[define_tool(id="t", execute=execute, cleanup_timeout=60)])
     async with agent.stream("hi", client=ScriptedClient(ToolCall("1", "t"))) as stream:
-        await trio.to_thread.run_sync(returned.wait)
+        await trio.to_thread.run_sync(entered.wait, 30)
+        may_return.set()
+        let_go.wait(30)  # this blocks Trio, so that it cannot hear of the return first
         stream.cancel()
-        may_report.set()
         run = await stream.result()
     assert (run.steps[0].tool_results[0].outcome, interrupted) == ("completed", [])
 

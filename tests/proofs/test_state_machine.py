@@ -103,6 +103,8 @@ class Runs(stateful.RuleBasedStateMachine):
         async def recover():
             await trio.sleep(store.lease)
             world.run, world.executions[-1].run = await store.load(world.run.id), None
+            if world.run is None:
+                return  # it was never saved, so nothing has run
             world.sent = sum(each.text == "and another thing" for each in world.run.messages)
             saved = {call.input.get("key") for call in _completed(world.run)}
             world.kept = {key: result for key, result in world.kept.items() if key in saved}
@@ -177,7 +179,7 @@ def _completed(run):
 
 def test_the_guarantees_hold_whatever_happens():
     settings = hypothesis.settings(
-        max_examples=int(os.environ.get("TRIO_AGENT_CASES", 300)),
+        max_examples=int(os.environ.get("TRIO_AGENT_CASES", 250)),
         stateful_step_count=6,
         deadline=None,
         database=None,

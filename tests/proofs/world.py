@@ -10,6 +10,8 @@ import trio
 
 from trio_agent import AgentError, RunConflictError, RunEndedEvent
 from trio_agent.testing import ScriptedClient, run_seeded
+from trio_agent.testing._internals import drop_shields
+from trio_agent.testing.sweep import _tree
 
 from . import guarantees
 from .actors import AGENT, Boom, Start
@@ -142,7 +144,7 @@ class World:
             x.ended_at = trio.current_time()
             guarantees.check_nothing_is_left(self)
             self.expect(trio.lowlevel.current_statistics().tasks_living == tasks, "1: a task lives")
-            with trio.CancelScope(shield=True):
+            with trio.CancelScope(shield=True, relative_deadline=60):
                 await self._take_stock(x, opened)
             if x.run is None:
                 self.permits -= given
@@ -170,16 +172,25 @@ class World:
     def step(self, fn, seed=0):
         """Run `fn` in a `trio.run` of its own, as a new process would, and check the guarantees."""
 
+        async def watch(task, scope):
+            await trio.sleep(80_000)
+            self.expect(False, "1: the run hung")
+            scope.cancel()
+            for each in _tree(task):
+                drop_shields(each)
+
         async def main():
             trio.lowlevel.current_clock().jump(self.time)
-            await fn()
+            with trio.CancelScope() as scope:
+                trio.lowlevel.spawn_system_task(watch, trio.lowlevel.current_task(), scope)
+                await fn()
             self.time = trio.current_time()
 
         run_seeded(main, seed=seed * 1000 + len(self.executions))
         self.check()
 
     def check(self):
-        assert not self.violations
+        assert not self.violations, self.violations
         while self.unchecked:
             guarantees.check_execution(self, self.unchecked.pop())
 
