@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from trio_agent import RunConflictError, ToolCall, define_tool
+from trio_agent.stores import Commit, MemoryStore, follow_run, open_store
 from trio_agent.testing import ScriptedClient
 
 from .scenes import agent_with, calling, counted, results
@@ -93,6 +94,67 @@ async def test_two_runs_cannot_interleave_in_a_conversation(store):
     run = await agent.run("go", client=calling("slow"), store=store, conversation="c")
     assert results(run) == [("completed", "slow ran")]
     assert len(await store.list()) == 1
+
+
+@pytest.mark.parametrize("source", ["run", "store.load", "agent.load", "follow_run"])
+async def test_a_stored_run_goes_on_in_its_store_without_being_told_to(store, source):
+    ran, client = [], calling("pay")
+    agent = agent_with(counted("pay", ran, require_approval=True))
+    run = await agent.run("go", client=client, store=store)
+    copies = {
+        "run": run,
+        "store.load": await store.load(run.id),
+        "agent.load": await agent.load(run.id, store=store),
+        "follow_run": (await anext(follow_run(store, run.id))).run,
+    }
+    await agent.continue_run(copies[source], client=client, approvals=["0.0"])
+    assert await store.list(status="waiting_for_human") == []
+    for copy in run.id, *copies.values():
+        with pytest.raises(RunConflictError):
+            await agent.continue_run(copy, client=client, store=store, approvals=["0.0"])
+    assert ran == ["0.0"]
+
+
+async def test_a_url_or_an_unopened_store_is_refused_by_name():
+    for wrong in "sqlite:///runs.db", open_store("sqlite:///runs.db"):
+        with pytest.raises(TypeError, match="async with open_store"):
+            await agent_with().run("go", client=ScriptedClient(), store=wrong)
+        with pytest.raises(TypeError, match="async with open_store"):
+            await agent_with().continue_run("r", client=ScriptedClient(), store=wrong)
+
+
+async def test_a_paused_run_that_a_new_message_follows_no_longer_waits(store):
+    ran = []
+    agent = agent_with(counted("pay", ran, require_approval=True))
+    await agent.run("go", client=calling("pay"), store=store, conversation="c", run_id="r")
+    await agent.run("never mind", client=ScriptedClient("ok"), store=store, conversation="c")
+    assert [summary.status for summary in await store.list()] == ["completed", "stopped"]
+    earlier = await store.load("r")
+    assert (earlier.stop_reason, earlier.pause) == ("superseded", None)
+    with pytest.raises(RunConflictError, match="conversation"):
+        await agent.continue_run("r", client=ScriptedClient(), store=store, approvals=["0.0"])
+    assert ran == []
+
+
+async def test_an_orphan_that_a_new_message_follows_is_no_longer_one():
+    source, store, agent = MemoryStore(), MemoryStore(lease=1e-9), agent_with()
+    await agent.run("go", client=ScriptedClient("A"), store=source, conversation="c", run_id="r")
+    began = (await source.read("r")).entries[:2]
+    await store.commit(Commit("r", "killed", 0, began, "running", agent.id, conversation="c"))
+    store.lease = 30
+    assert [summary.id for summary in await store.list(orphaned=True)] == ["r"]
+    await agent.run("again", client=ScriptedClient("ok"), store=store, conversation="c")
+    assert [summary.status for summary in await store.list()] == ["completed", "stopped"]
+
+
+async def test_a_message_given_to_a_paused_run_waits_for_the_decision(store):
+    ran, client = [], ScriptedClient([ToolCall("c", "pay")], "ok")
+    agent = agent_with(counted("pay", ran, require_approval=True))
+    run = await agent.run("go", client=client, store=store, conversation="c")
+    run = await agent.continue_run(run, client=client, store=store, human_input="any news?")
+    assert (run.status, len(client.requests)) == ("waiting_for_human", 1)
+    await agent.continue_run(run.id, client=client, store=store, approvals=["c"])
+    assert texts(client.requests[-1].messages)[-2:] == ["pay ran", "any news?"]
 
 
 async def test_a_new_message_closes_a_cancelled_call_and_retires_its_run(store):

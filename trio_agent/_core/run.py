@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 import msgspec
 from typing_extensions import TypeVar
@@ -15,6 +15,9 @@ from .messages import Message
 from .model import Usage
 from .record import Record
 from .steps import Pause, Step, view_pause, view_step
+
+if TYPE_CHECKING:
+    from .store import Store
 
 Output_co = TypeVar("Output_co", covariant=True, default=Any)
 
@@ -57,10 +60,12 @@ class Run(Generic[Output_co]):
         output: Any = msgspec.UNSET,
         saved: int = 0,
         lineage: Lineage | None = None,
+        store: "Store | None" = None,
     ) -> None:
         self._record = record
         self._output = output
         self._saved = saved  # how many of its entries are known to be in a store
+        self._store = store
         self._lineage = lineage or Lineage(record)
 
     def __repr__(self) -> str:

@@ -134,7 +134,7 @@ async def open_run(store: Store, stored: StoredJournal) -> Run[Any]:
         ids = [each.run_id for each in earlier]
         end = ids.index(stored.run_id) if stored.run_id in ids else 0
         record = Record.replay(record.journal, (await fold_conversation(earlier[:end]))[0])
-    return Run(record, saved=len(record.journal))
+    return Run(record, saved=len(record.journal), store=store)
 
 
 async def fold_conversation(runs: Sequence[StoredJournal]) -> tuple[list[Message], dict[str, Any]]:

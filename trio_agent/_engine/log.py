@@ -20,6 +20,7 @@ class Log:
 
     durable = False
     saved = 0
+    store: Store | None = None
 
     def __init__(self, record: Record) -> None:
         self.record = record
@@ -52,11 +53,12 @@ class StoredLog(Log):
     """A journal that one task copies to a store, renewing the lease when there is nothing new."""
 
     durable = True
+    store: Store
 
     def __init__(self, record: Record, store: Store, saved: int) -> None:
         super().__init__(record)
         self.saved = saved
-        self._store = store
+        self.store = store
         self._wanted = saved
         self._work = trio.lowlevel.ParkingLot()
         self._committed = trio.lowlevel.ParkingLot()
@@ -97,14 +99,14 @@ class StoredLog(Log):
             except AgentError as error:
                 self.error = error
         if self._scope.cancelled_caught:
-            self.error = _too_slow(self._store)
+            self.error = _too_slow(self.store)
         if self.error is not None:
             on_error(self.error)
         self._committed.unpark_all()
 
     async def close(self) -> None:
         """Save the end of the execution. Check `error` afterwards."""
-        self._scope.deadline = trio.current_time() + self._store.timeout
+        self._scope.deadline = trio.current_time() + self.store.timeout
         self.save_soon()
         # Shielded for as long as the task above, which has just been given its deadline.
         with trio.CancelScope(shield=True):
@@ -137,8 +139,8 @@ class StoredLog(Log):
         entries = [encode(entry) for entry in record.journal[self.saved :]]
         status = RunStatus(record.ended.status) if record.ended else RunStatus.RUNNING
         commit = Commit(record.began.run_id, record.owner, self.saved, entries, status, **opening)
-        self._renew_at = trio.current_time() + self._store.lease / 3
-        await use_store(self._store, self._store.commit, commit)
+        self._renew_at = trio.current_time() + self.store.lease / 3
+        await use_store(self.store, self.store.commit, commit)
         self.saved += len(entries)
         return bool(entries)
 

@@ -3,6 +3,7 @@
 Whatever is raised here is raised before the first event, and leaves everything as it was.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
@@ -18,9 +19,9 @@ from .._core.jsontext import encode, valid_text
 from .._core.messages import Message
 from .._core.model import ModelClient
 from .._core.record import Record
-from .._core.run import Run
+from .._core.run import Run, RunStatus
 from .._core.sources import current_sources
-from .._core.store import Store, fold_conversation, open_run
+from .._core.store import Commit, Store, StoredJournal, fold_conversation, open_run
 from .._tools.checks import check_type
 from .._tools.context import as_json
 from .config import AgentConfig, AgentOptions
@@ -53,6 +54,7 @@ async def begin(
     **overrides: Unpack[AgentOptions],
 ) -> Execution:
     agent, sticky = _configured(agent, client, overrides)
+    _check_store(store)
     sources, message = current_sources(), user_message(input)
     if metadata is not None:
         check_type("metadata", metadata, Mapping, "a dict")
@@ -69,15 +71,15 @@ async def begin(
         None if conversation is None else _name("conversation", conversation),
         sticky,
     )
-    record, after = (Record(began), None) if conversation is None else await _join(began, store)
+    record, last = (Record(began), None) if conversation is None else await _join(began, store)
     x = _execution(agent, record, client, deps, on_event, store, 0)
     x.write_input(message)
     if store is not None:
-        await _claim(x, after, None)
+        await _claim(x, last and await _supersede(last, began, store), None)
     return x
 
 
-async def _join(began: j.Began, store: Store | None) -> tuple[Record, tuple[str, int] | None]:
+async def _join(began: j.Began, store: Store | None) -> tuple[Record, StoredJournal | None]:
     """A record that follows on from its stored conversation, and the run that it comes after."""
     if store is None:
         raise ValueError("a conversation is kept in a store: give store= too")
@@ -88,7 +90,23 @@ async def _join(began: j.Began, store: Store | None) -> tuple[Record, tuple[str,
     record = Record(began, messages)
     for key, value in notes.items():
         record.apply(j.Noted(key, value))
-    return record, (earlier[-1].run_id, len(earlier[-1].entries)) if earlier else None
+    return record, earlier[-1] if earlier else None
+
+
+async def _supersede(last: StoredJournal, began: j.Began, store: Store) -> tuple[str, int]:
+    """Stop a paused or orphaned run that `began` follows, so that no list shows it as still to do.
+
+    Returns its id and length, for `Commit.after`.
+    """
+    length, entry = len(last.entries), j.decode(last.entries[-1], j.Entry)
+    if not last.held and (not isinstance(entry, j.Ended) or entry.status == "waiting_for_human"):
+        elapsed = Record.replay(j.decode_entries(last.entries)).elapsed
+        end = encode(j.Ended("stopped", began.at, elapsed, "superseded"))
+        commit = Commit(last.run_id, began.owner, length, [end], RunStatus.STOPPED, claim=True)
+        with contextlib.suppress(RunConflictError):  # the new run's own commit is then refused
+            await use_store(store, store.commit, commit)
+            length += 1
+    return last.run_id, length
 
 
 async def resume(
@@ -110,6 +128,9 @@ async def resume(
 ) -> Execution:
     agent, sticky = _configured(agent, client, overrides)
     check_type("the run to continue", run, Run | str, "a Run, or the id of a stored one")
+    _check_store(store)
+    if store is None and isinstance(run, Run) and run._saved == len(run._record.journal):
+        store = run._store  # or the stored copy would go on waiting, and could be approved again
     decisions = gather(approvals, rejections, edits, tool_outputs, reruns)
     by = None if by is None else _name("by", by)
     await trio.lowlevel.checkpoint_if_cancelled()
@@ -210,6 +231,14 @@ def _configured(
     if "model" in changes or "preset" in changes:
         changes = {"model": None, "preset": None} | changes
     return attrs.evolve(agent, **changes), tuple(name for name in _STICKY if name in changes)
+
+
+def _check_store(store: Store | None) -> None:
+    if store is not None and not hasattr(store, "commit"):
+        raise TypeError(
+            f"store must be a Store, not {type(store).__name__}; "
+            "`async with open_store(url) as store` gives one"
+        )
 
 
 def _name(what: str, value: str) -> str:

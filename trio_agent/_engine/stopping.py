@@ -89,7 +89,7 @@ def max_cost(dollars: float) -> StopCondition:
         if not progress.cost_is_known:
             raise AgentError(
                 "max_cost needs the cost of every request, and no price is known for this model: "
-                "pass prices= to open_client, or install 'trio-agent[prices]'"
+                "pass prices= to open_client or, for a named provider, install 'trio-agent[prices]'"
             )
         return (progress.usage.cost or 0) >= dollars
 

@@ -30,15 +30,16 @@ class RunUpdate:
     status: RunStatus
     orphaned: bool
     _record: Record = attrs.field(repr=False)  # the follower's own, which goes on growing
+    _store: Store = attrs.field(repr=False)
 
     @property
     def run(self) -> Run[Any]:
         """The whole run as of this update. Unlike the rest, its cost grows with the run."""
         record = self._record
         if len(record.journal) == self.position:
-            return Run(record.fork(), saved=self.position)
+            return Run(record.fork(), saved=self.position, store=self._store)
         earlier = Record.replay(record.journal[: self.position], record.inherited)
-        return Run(earlier, saved=self.position)
+        return Run(earlier, saved=self.position, store=self._store)
 
 
 def follow_run(
@@ -109,4 +110,5 @@ class _Follower(AsyncIterator[RunUpdate]):
         status = Run(record).status
         orphaned = status == "running" and not held
         messages = tuple(record.messages[seen:])
-        return RunUpdate(len(record.journal), entries, messages, status, orphaned, record)
+        position = len(record.journal)
+        return RunUpdate(position, entries, messages, status, orphaned, record, self.store)
