@@ -53,9 +53,9 @@ def main():
                     )
                 except RuntimeError as error:
                     failed.append(str(error))
+                if arguments.json:
+                    arguments.json.write_text(json.dumps(results, indent=1) + "\n")
 
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
     for scale, rows in results.items():
         print(f"\n## At {scale:g} times the size\n\n{report.tables(rows)}")
     if len(results) > 1:

@@ -130,7 +130,8 @@ def _setting(results, version):
     return (
         f"Measured on {os.cpu_count()} cores of {processor[1] if processor else platform.machine()}"
         f", on Linux and Python {platform.python_version()}, with "
-        f"{', '.join(f'{name} {version(name)}' for name in packages)}."
+        f"{', '.join(f'{name} {version(name)}' for name in packages)}. "
+        f"The load average, the benchmark's own included, was {os.getloadavg()[2]:.1f}."
     )
 
 

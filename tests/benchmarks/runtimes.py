@@ -67,6 +67,7 @@ class Threads:
     """For a synchronous library, whose adapter's coroutines never suspend."""
 
     sleep = beside = None
+    together = False  # otherwise early runs may end before the last threads have started
 
     def run(self, fn):
         try:
@@ -77,6 +78,8 @@ class Threads:
 
     async def many(self, fn, count, ramp=0):
         from concurrent.futures import ThreadPoolExecutor
+        from threading import Barrier
 
-        with ThreadPoolExecutor(count) as pool:
+        wait = Barrier(count).wait if self.together else None
+        with ThreadPoolExecutor(count, initializer=wait) as pool:
             return list(pool.map(self.run, [fn] * count))

@@ -66,8 +66,9 @@ async def measure_once(scenario, database):
         return {}
     gc.collect()
     reset_peak_memory()
-    before = memory("VmRSS")
+    before, scenario.runtime.together = memory("VmRSS"), True
     await scenario.round()
+    scenario.runtime.together = False
     return {"memory": (memory("VmHWM") - before) / workload.runs}
 
 

@@ -25,7 +25,8 @@ def valid_text(text: str) -> str:
 def valid_json_text(text: str) -> str:
     """Like `valid_text`, but also for halves that are written as JSON escapes."""
     text = valid_text(text)
-    if "\\ud" in text or "\\uD" in text:
+    # Looking for one character is many times quicker than looking for three.
+    if "\\" in text and ("\\ud" in text or "\\uD" in text):
         return _SURROGATE_ESCAPE.sub(lambda match: "\\ufffd" if match[1] else match[0], text)
     return text
 

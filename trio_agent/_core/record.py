@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import attrs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from . import journal as j
 from .jsontext import dumps, shorten
@@ -22,8 +24,8 @@ from .model import NO_USAGE, Usage
 Phase = Literal["ask", "review", "calls", "answer"]
 
 
-@attrs.define(eq=False)
-class CallRecord:
+# Structs, like the entries in them, because those are made and copied without running any Python.
+class CallRecord(Struct, eq=False):
     call: ToolCall
     waits: str | None = None
     permitted: bool = False  # a decision allows one start
@@ -41,8 +43,7 @@ class CallRecord:
         return self.waits or ("interrupted" if self.started else None)
 
 
-@attrs.define(eq=False)
-class StepRecord:
+class StepRecord(Struct, eq=False):
     reply: j.Replied
     position: int  # of the reply, in `Record.messages`
     state: Any  # as it was when the model replied
@@ -103,10 +104,10 @@ class Record:
             setattr(other, name, getattr(self, name).copy())
         if self.steps:
             calls = {
-                call_id: attrs.evolve(call, child=call.child and call.child.fork())
+                call_id: replace(call, child=call.child and call.child.fork())
                 for call_id, call in self.steps[-1].calls.items()
             }
-            other.steps[-1] = attrs.evolve(self.steps[-1], calls=calls)
+            other.steps[-1] = replace(self.steps[-1], calls=calls)
         return other
 
     @property
@@ -247,14 +248,14 @@ def _decide(record: Record, entry: j.Decided) -> None:
 
 def _start_call(record: Record, entry: j.CallStarted) -> None:
     call = _open_call(record, entry.call_id)
-    call.before_start = copy.copy(call) if call.started or call.permitted else None
+    call.before_start = replace(call) if call.started or call.permitted else None
     call.started, call.ended, call.waits, call.permitted = entry, None, None, False
 
 
 def _withdraw_call(record: Record, entry: j.CallWithdrawn) -> None:
     call = _open_call(record, entry.call_id)
     before = call.before_start or CallRecord(call.call)
-    record.steps[-1].calls[entry.call_id] = attrs.evolve(before, child=call.child)
+    record.steps[-1].calls[entry.call_id] = replace(before, child=call.child)
 
 
 def _end_call(record: Record, entry: j.CallEnded) -> None:

@@ -116,9 +116,13 @@ def view_step(record: Record, index: int) -> Step:
     )
 
 
+def _renamed(call: ToolCall, call_id: str) -> ToolCall:
+    return call if call.id == call_id else attrs.evolve(call, id=call_id)
+
+
 def view_pause(record: Record) -> Pause | None:
     pending = tuple(
-        PendingToolCall(attrs.evolve(call.call, id=call_id), cast(PendingKind, call.waits))
+        PendingToolCall(_renamed(call.call, call_id), cast(PendingKind, call.waits))
         for call_id, call in record.open_tree()
         if call.waits not in (None, "sub_agent")
     )

@@ -30,8 +30,9 @@ async def ask(x: Execution, eager: "EagerTurn | None" = None) -> None:
 
     guarded = bool(x.guards("output_guardrails"))
     deltas = Deltas(x, holds=bool(gate) + guarded) if x.feed or eager else None
+    messages = tuple(record.messages) + tuple(pending)
     request = ModelRequest(
-        settings.model, settings.instructions, (*record.messages, *pending), settings.offered,
+        settings.model, settings.instructions, messages, settings.offered,
         settings.temperature, settings.max_output_tokens, settings.top_p, settings.tool_choice,
         settings.reasoning_effort, _wanted_schema(agent._output),
     )  # fmt: skip

@@ -114,12 +114,12 @@ class Execution:
     def emit(self, kind: type[Event], *fields: Any) -> None:
         if not self.watched:
             return
-        fields = (self.seq, self.run_id, self.agent_id, self.sources.now()) + fields  # noqa: RUF005
+        event = (kind, self.seq, self.run_id, self.agent_id, self.sources.now()) + fields  # noqa: RUF005
         self.seq += 1
         if self.feed is not None:
-            self.feed.publish(kind, fields)
+            self.feed.publish(event)
         if self.listener is not None:
-            self.listener.deliver(kind(*fields))
+            self.listener.deliver(kind(*event[1:]))
 
     def write_state(self) -> None:
         if self.state is not self.record.state:

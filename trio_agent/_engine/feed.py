@@ -20,9 +20,8 @@ _YIELD_EVERY = 64
 
 class Feed:
     def __init__(self, record: Record) -> None:
-        # Each event's class, and beside it its fields: most readers want only the last field.
-        self.kinds: list[type[Event]] = []
-        self.fields: list[tuple[Any, ...]] = []
+        # Each is an event's class and then its fields: most readers want only the last field.
+        self.events: list[tuple[Any, ...]] = []
         self.closed = False
         self.error: BaseException | None = None
         self.error_was_met = False
@@ -32,9 +31,8 @@ class Feed:
         self._unreported: deque[str] = deque()  # calls of the last step seen, in order
         self.earlier_items = [item for _, item in self._new_items(record, False)]
 
-    def publish(self, kind: type[Event], fields: tuple[Any, ...]) -> None:
-        self.kinds.append(kind)
-        self.fields.append(fields)
+    def publish(self, event: tuple[Any, ...]) -> None:
+        self.events.append(event)
         if self._awaited:
             self._awaited = False
             self._readers.unpark_all()
@@ -109,12 +107,11 @@ class Reader:
             return self._first.pop()
         feed = self._feed
         while True:
-            while (position := self._position) < len(feed.kinds):
-                self._position = position + 1
-                if (kind := feed.kinds[position]) is self._kind or issubclass(kind, self._kind):
-                    return (
-                        kind(*feed.fields[position]) if self._whole else feed.fields[position][-1]
-                    )
+            while self._position < len(feed.events):
+                event = feed.events[self._position]
+                self._position += 1
+                if (kind := event[0]) is self._kind or issubclass(kind, self._kind):
+                    return kind(*event[1:]) if self._whole else event[-1]
             if feed.closed:
                 await trio.lowlevel.cancel_shielded_checkpoint()
                 feed.raise_any_error()

@@ -20,6 +20,7 @@ T = TypeVar("T")
 OfCall = Callable[[Any], Any] | Callable[[Any, ToolContext[Any]], Any]
 
 NEXT_TURN_PARAMS = ("model", "instructions", "temperature", "max_output_tokens", "top_p", "tools")
+_ATTACHMENTS = frozenset({Image, File})
 _ID = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 _REFUSED: dict[Target, str] = {
     "tool_input": "invalid arguments for tool {!r}",
@@ -167,7 +168,7 @@ class Tool:
     def _check_result(self, value: Any) -> tuple[Any, tuple[Image | File, ...]]:
         """The result as JSON, and the images and files that were in it."""
         parts = value if type(value) in (list, tuple) else (value,)
-        if {Image, File}.isdisjoint(map(type, parts)):
+        if _ATTACHMENTS.isdisjoint(map(type, parts)):
             return _check_outgoing(self._output, value), ()
         attachments = tuple(part for part in parts if isinstance(part, Image | File))
         rest = [part for part in parts if not isinstance(part, Image | File)]
