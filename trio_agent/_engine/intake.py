@@ -61,11 +61,11 @@ def check_call(
 ) -> tuple[ToolCall, Any]:
     """The call as history will carry it, and its validated input or else a `Mistake`."""
     tool = settings.by_name.get(call.name)
-    problem: Invalid | None = None
+    problem: str | None = None
     try:
         arguments, value = parse_arguments(call.arguments, x.agent.limits)
     except Invalid as unreadable:
-        arguments, problem = "{}", unreadable
+        arguments, problem = "{}", str(unreadable)
     if arguments != call.arguments:
         call = ToolCall(call.id, call.name, arguments)
 
@@ -74,21 +74,19 @@ def check_call(
         text = f"there is no tool named {shorten(call.name, 200)!r}. The tools are: {names}"
         return call, Mistake(SchemaValidationError(text, tool_name=call.name, tool_call_id=call.id))
     if cut_off:
-        problem = Invalid("the reply was cut off by the token limit, so the call was not run")
-    if problem is None:
-        try:
-            return call, tool._check_input(value)
-        except Invalid as invalid:
-            problem = invalid
-    return call, Mistake(tool._refusal("tool_input", call.id, problem))
+        problem = "the reply was cut off by the token limit, so the call was not run"
+    if problem is not None:
+        return call, Mistake(tool._refusal("tool_input", call.id, Invalid(problem)))
+    try:
+        return call, tool._check_input(value)
+    except Invalid as invalid:
+        return call, Mistake(tool._refusal("tool_input", call.id, invalid))
 
 
 def parse_arguments(text: str, limits: Limits) -> tuple[str, dict[str, Any]]:
     """Valid text for the arguments, and their value. Raises `Invalid`."""
     most = limits.max_argument_bytes
-    if len(text) > most // 4 and (
-        len(text) > most or len(text.encode(errors="surrogatepass")) > most
-    ):
+    if len(text) > most or (not text.isascii() and len(text.encode(errors="surrogatepass")) > most):
         raise Invalid(f"they are over the limit of {most:,} bytes (max_argument_bytes)")
     text = valid_json_text(text)
     too_deep = f"they nest more than {limits.max_argument_depth} levels deep (max_argument_depth)"

@@ -43,12 +43,16 @@ async def execute(x: Execution) -> Run[Any]:
     if x.error is None:
         return run
     if isinstance(x.error, AgentError):
-        for error in (x.error, *x.error.others):
-            error.run = run
+        _attach(run, x.error)
     try:
         raise_as_it_was(x.error)
     finally:
         x.error = None  # the traceback holds `x`: leave no cycle
+
+
+def _attach(run: Run[Any], first: AgentError) -> None:
+    for error in (first, *first.others):
+        error.run = run
 
 
 async def _run_with_helpers(x: Execution) -> Run[Any]:
@@ -110,7 +114,7 @@ async def _run_to_end(x: Execution) -> Run[Any]:
         await _save_end(x, x.log)
         if x.log.error is not None and ending.status != "failed":
             ending = _write_end(x, ending)
-    run: Run[Any] = Run(x.record, ending.output, x.log.saved, x.lineage)
+    run: Run[Any] = Run(x.record, ending.output, x.log.saved, x.lineage, x.log.store)
     if x.feed is not None:
         x.feed.catch_up(x, run)
     x.emit(_LAST_EVENT[ending.status], run)

@@ -59,21 +59,25 @@ async def _step(x: Execution, asking: bool) -> Any:
             await review(x)
         match record.phase:
             case "calls" if not ran_calls:
-                await ToolTurn(x, await plan(x)).run()
+                if calls := await plan(x):
+                    await ToolTurn(x, calls).run()
             case "answer" if _cut_short(x) is None:
                 output = await take_answer(x)
         if record.phase == "calls":  # perhaps because a tool saw a cancellation first
             await trio.lowlevel.checkpoint_if_cancelled()
-    except BaseException as raised:
-        error = x.error or ungroup(raised)
-        if isinstance(error, Exception):
-            x.emit(e.StepFailedEvent, index, describe(error))
-        else:
-            x.emit(e.StepCancelledEvent, index)
+    except BaseException as error:
+        _emit_cut_step(x, index, x.error or ungroup(error))
         raise
     if x.watched:
         x.emit(e.StepCompletedEvent, index, view_step(record, index))
     return output
+
+
+def _emit_cut_step(x: Execution, index: int, error: BaseException) -> None:
+    if isinstance(error, Exception):
+        x.emit(e.StepFailedEvent, index, describe(error))
+    else:
+        x.emit(e.StepCancelledEvent, index)
 
 
 async def _ending(x: Execution, output: Any, asked: bool) -> Ending | None:

@@ -140,8 +140,8 @@ class Attempts:
                 await trio.lowlevel.checkpoint_if_cancelled()
             generate = self._generate(x.middleware("model_middleware"), request, self.deltas)
             response = _checked(await generate)
-        except BaseException as raised:
-            error = _as_model_error(ungroup(raised))
+        except BaseException as error:  # rebound, so that leaving the clause leaves no cycle
+            error = _as_model_error(ungroup(error))
             text = describe(error) if isinstance(error, Exception) else "cancelled"
             x.log.write(j.RequestFailed(text, request.model, self.requested_at, x.sources.now()))
             self._emit(e.ModelFailedEvent, text)

@@ -63,7 +63,10 @@ class ToolTurn:
             self._interrupted(ungroup(error))
             self._collect_waiting()
         if self._failures or self._interruption:
-            raise_as_it_was(self._outcome())
+            try:
+                raise_as_it_was(self._outcome())
+            finally:
+                self._failures, self._interruption = {}, None  # leave no cycle
 
     def _admit(self) -> None:
         """Give the free slots to the next calls."""
@@ -104,6 +107,7 @@ class ToolTurn:
         if call.errors and call not in self._failures:  # the model gets its text, but no traceback
             logger.info("tool %r raised", call.tool.id, exc_info=call.errors[0])
         self._report("ended", call, entry if started or call.errors else None)
+        call.forget_errors()
 
     async def _start(self, call: Call) -> bool:
         """Take the call's limiters and journal its start. Returns whether it may go ahead."""

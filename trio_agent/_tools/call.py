@@ -126,7 +126,7 @@ class Call:
                 self.returned = True
         except BaseException as error:
             self.caught(error)
-        if isinstance(self.interruption, trio.Cancelled):
+        if type(self.interruption) is trio.Cancelled:
             signal._note("cancelled")
         if signal._finish() is None and isinstance(self.interruption, ToolCancelled):
             self.errors.append(RuntimeError("ToolCancelled was raised, but not by the signal"))
@@ -152,6 +152,13 @@ class Call:
             self.context._deferred = None
         self.context._closed = True
         self.context._publish = None
+
+    def forget_errors(self) -> None:
+        """Their tracebacks hold this call, and the cycle would keep its whole run alive."""
+        self.errors, self.context.signal._errors = [], []
+        self.interruption = self.invalid = self.context._refusal = None
+        if self._thread is not None and not self._thread.running:
+            self._thread._error = None
 
     async def _release(self) -> None:
         deferred = self.context._deferred
