@@ -17,6 +17,7 @@ from trio_agent import (
     define_tool,
     tool,
 )
+from trio_agent.clients import open_client
 from trio_agent.stores import MemoryStore, open_store
 from trio_agent.testing import ScriptedClient, call_tool, real_time, run_seeded
 
@@ -114,6 +115,15 @@ def test_a_thread_that_is_really_too_slow_times_out():
         run_seeded(call_tool, define_tool(id="t", execute=wait, timeout=0.02))
 
 
+def test_the_clock_does_not_jump_while_a_client_opens():
+    async def main():
+        with trio.fail_after(3600):
+            async with open_client("chat:model", "http://127.0.0.1/v1"):
+                return trio.current_time()
+
+    assert run_seeded(main) < 3600
+
+
 def test_the_package_does_not_import_pytest():
     code = (
         "import sys, trio_agent.testing; assert 'pytest' not in sys.modules; "
@@ -136,6 +146,17 @@ async def test_fails(virtual_clock):
 async def test_has_seeds_of_its_own(virtual_clock, agent_seed):
     assert agent_seed == 1
 
+@pytest.fixture
+def world(virtual_clock):
+    return virtual_clock
+
+async def test_gets_the_clock_under_another_name(world):
+    await trio.sleep(3600)
+
+@pytest.mark.usefixtures("world")
+async def test_would_wait_in_real_time():
+    pass
+
 async def test_is_left_alone():
     assert _run._r is SCHEDULER
     assert not hasattr(trio.lowlevel.current_clock(), "jump")
@@ -152,7 +173,8 @@ def test_the_plugin_prints_the_seed_of_a_failure_and_leaves_other_tests_alone(tm
         capture_output=True,
         text=True,
     ).stdout
-    assert "2 failed, 2 passed" in output
+    assert "2 failed, 3 passed, 1 error" in output
+    assert "add virtual_clock to the test's own parameters" in output
     assert "assert 3600.0 == 0" in output
     assert "--agent-seed=77" in output
     assert "--agent-seed=2" in output

@@ -11,6 +11,7 @@ import trio
 
 from .._core.errors import ModelError
 from .._core.model import ModelRequest, ModelResponse, Sink
+from .._core.sources import current_sources
 from ._codec import Codec, unsendable
 from ._exchange import Exchange, Limits
 from ._failures import make_safe, request_id
@@ -209,7 +210,8 @@ class HttpClient:
             self._prices.load()
             return self._connect()
 
-        transport = await trio.to_thread.run_sync(load, limiter=trio.CapacityLimiter(1))
+        with current_sources().real_work():
+            transport = await trio.to_thread.run_sync(load, limiter=trio.CapacityLimiter(1))
         if self._transport is not None:
             raise RuntimeError("This client is open already: share it, or open another")
         self._transport = transport

@@ -1,5 +1,6 @@
 """The pytest plugin: two fixtures and an option. A test that asks for neither is left alone."""
 
+import inspect
 import random
 from collections.abc import Generator
 from typing import TYPE_CHECKING
@@ -37,6 +38,21 @@ def virtual_clock(agent_seed: int) -> "trio.testing.MockClock":
     from .clock import seeded_clock
 
     return seeded_clock(agent_seed)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
+    yield
+    if not isinstance(item, pytest.Function) or not item.get_closest_marker("trio"):
+        return
+    if (clock := item.funcargs.get("virtual_clock")) is not None:
+        names = inspect.signature(item.function).parameters
+        if not any(item.funcargs.get(name) is clock for name in names):
+            pytest.fail(
+                "add virtual_clock to the test's own parameters: pytest-trio ignores a clock that "
+                "only a fixture asks for, so this test would wait in real time",
+                pytrace=False,
+            )
 
 
 @pytest.hookimpl(wrapper=True)
