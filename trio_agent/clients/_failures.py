@@ -64,7 +64,10 @@ def reported(body: Json, status: int = 200) -> ModelError:
     error_type = ModelError
     if meant != 429 and re.search(_FULL_WINDOW, " ".join([*kinds, text]), re.IGNORECASE):
         error_type, retryable = ContextWindowError, False
-        advice = "Trim the history, or choose a model with a larger context window."
+        advice = (
+            "Trim the history, as with shape_history=trim_history(max_tokens), send less input, "
+            "or choose a model with a larger context window."
+        )
     elif 300 <= meant < 400:
         advice = "Redirects are not followed: set base_url to the API's final address."
     else:
