@@ -4,15 +4,18 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from temporalio import workflow
 from temporalio.client import WorkflowHistory
+from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Replayer
 
 from trio_agent.integrations.asyncio import Bridge
 from trio_agent.integrations.temporal import (
     AgentWorkflow,
+    RunHandle,
     create_worker,
     start_run,
     workflow_runner,
@@ -72,6 +75,17 @@ def test_a_bad_worker_is_refused(arguments, kind, cause):
     good = {"agents": AGENT, "bridge": Bridge(), "client": Planned(), "store": MemoryStore()}
     with pytest.raises(kind, match=cause):
         create_worker(None, task_queue="q", **good | arguments)
+
+
+@on_asyncio
+async def test_wait_outlasts_a_time_with_no_worker_but_not_a_missing_run():
+    codes = ["FAILED_PRECONDITION", "DEADLINE_EXCEEDED", "CANCELLED", "NOT_FOUND"]
+    temporal = Mock()
+    temporal.get_workflow_handle_for.return_value.query = AsyncMock(
+        side_effect=[RPCError(code, RPCStatusCode[code], b"") for code in codes]
+    )
+    with pytest.raises(RPCError, match="NOT_FOUND"):
+        await RunHandle(temporal, "r").wait(0)
 
 
 def test_without_the_extra_the_error_names_it():

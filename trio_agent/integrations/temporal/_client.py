@@ -25,6 +25,13 @@ from trio_agent import Agent, AgentError, File, Image, RunConflictError
 from ._messages import Decisions, Failure, RunRequest, Start, Status, check_sendable
 from ._workflow import AgentWorkflow
 
+# How a query fails when no worker polls, or the one that took it died.
+_NO_WORKER = (
+    RPCStatusCode.FAILED_PRECONDITION,
+    RPCStatusCode.DEADLINE_EXCEEDED,
+    RPCStatusCode.CANCELLED,
+)
+
 
 class RunHandle:
     """The run of that id, for asyncio code. Cancelling one of its methods leaves the run going.
@@ -58,10 +65,18 @@ class RunHandle:
         return last
 
     async def wait(self, interval: float = 0.5) -> Status:
-        """Ask every `interval` seconds until the run pauses or ends, and return that status."""
-        while (status := await self.status()).status == "running":  # noqa: ASYNC110
+        """Ask every `interval` seconds until the run pauses or ends, and return that status.
+
+        It goes on asking while no worker can answer, as during a deploy or after a crash.
+        """
+        while True:
+            try:
+                if (status := await self.status()).status != "running":
+                    return status
+            except RPCError as error:
+                if error.status not in _NO_WORKER:
+                    raise
             await asyncio.sleep(interval)
-        return status
 
     async def result(self) -> Status:
         """Wait, through any pauses, until the run is completed, stopped or cancelled.
