@@ -168,6 +168,7 @@ def _tool(id, execute=as_task, **options):
     )
 
 
+REAL = {"thread": as_thread, "thread_generator": as_thread_generator, "process": as_process}
 TOOLS = [
     _tool("task"),
     _tool("generator", as_generator),
@@ -176,9 +177,8 @@ TOOLS = [
     _tool("limited", limiter=lambda input, context: context.deps.limiter),
     _tool("manual", False),
     _tool("hitl", None, on_tool_called=lambda input: None),
-    _tool("thread", as_thread),
-    _tool("thread_generator", as_thread_generator),
-    _tool("process", as_process),
+    # These run in real time, on a machine that may be busy.
+    *(_tool(id, fn, timeout=600, cleanup_timeout=60) for id, fn in REAL.items()),
 ]
 CHILD = create_agent(id="child", instructions="child", tools=TOOLS, tool_concurrency=2)
 AGENT = create_agent(id="parent", tools=[*TOOLS, CHILD.as_tool()])

@@ -16,7 +16,7 @@ from trio_agent import (
     ToolTimeoutError,
 )
 
-from .actors import CHILD, TIMEOUT, TOO_LONG, FrailStore
+from .actors import CHILD, REAL, TIMEOUT, TOO_LONG, FrailStore
 
 FAILS = ("raise", "invalid", "bad progress", "bad cleanup")
 
@@ -91,7 +91,7 @@ def check_requests(requests):
 
 
 def check_time(world, x):
-    if any(each.tool in ("thread", "thread_generator", "process") for each in world.starts):
+    if world.run and any(call.name in REAL for step in world.run.steps for call in step.tool_calls):
         return
     if world.store is not None and not isinstance(world.store, FrailStore):
         return

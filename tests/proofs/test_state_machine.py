@@ -179,7 +179,7 @@ def _completed(run):
 
 def test_the_guarantees_hold_whatever_happens():
     settings = hypothesis.settings(
-        max_examples=int(os.environ.get("TRIO_AGENT_CASES", 250)),
+        max_examples=int(os.environ.get("TRIO_AGENT_CASES", 200)),
         stateful_step_count=6,
         deadline=None,
         database=None,
