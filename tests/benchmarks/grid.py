@@ -34,7 +34,8 @@ class Grid(contextlib.ExitStack):
         self._numbers = itertools.count()
         # Not the system's temporary folder, which may be in memory.
         Path(bytecode).mkdir(parents=True, exist_ok=True)
-        self._folder = self.enter_context(tempfile.TemporaryDirectory(dir=Path(bytecode).parent))
+        folder = tempfile.TemporaryDirectory(prefix="benchmark-", dir=Path(bytecode).parent)
+        self._folder = self.enter_context(folder)
 
     def measure(self, workload, adapters, scale=1, most_samples=math.inf):
         """{adapter: {metric: median}}, for the adapters that have the row's feature.

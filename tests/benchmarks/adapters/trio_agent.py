@@ -6,7 +6,7 @@ import trio
 from msgspec import json
 
 import trio_agent
-from trio_agent import Final, ModelResponse, Run, ToolCall, Usage, create_agent, tool
+from trio_agent import Final, MaxStepsError, ModelResponse, Run, ToolCall, Usage, create_agent, tool
 
 from .. import workloads as w
 from ..runtimes import Trio
@@ -170,16 +170,16 @@ class Adapter(BaseAdapter):
         return count_results(Run.from_json(text).messages)
 
     async def save_run(self, steps):
-        stop = trio_agent.step_count_is(steps)
-        await self.agent.run(
-            w.PROMPT, client=self.client, run_id="long", stop_when=stop, **self.options
-        )
+        with contextlib.suppress(MaxStepsError):
+            await self.agent.run(
+                w.PROMPT, client=self.client, run_id="long", max_steps=steps, **self.options
+            )
 
     async def take_a_step(self):
-        run = await self.agent.continue_run(
-            "long", client=self.client, stop_when=lambda progress: True, **self.options
-        )
-        return count_results(run.messages)
+        try:
+            await self.agent.continue_run("long", client=self.client, max_steps=1, **self.options)
+        except MaxStepsError as error:
+            return count_results(error.run.messages)
 
     async def post(self):
         """Call the app as a server would, and read the text out of its events."""
