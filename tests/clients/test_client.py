@@ -2,6 +2,7 @@
 
 import sys
 
+import attrs
 import httpx2
 import pytest
 
@@ -13,7 +14,7 @@ from .replies import body
 from .server import HELLO
 
 
-async def exchange(model, reply=None, **options):
+async def exchange(model, reply=None, request=HELLO, **options):
     seen = []
 
     def handle(request):
@@ -22,7 +23,7 @@ async def exchange(model, reply=None, **options):
         return httpx2.Response(200, json={**body(protocol), **(reply or {})})
 
     async with open_client(model, transport=httpx2.MockTransport(handle), **options) as client:
-        response = await client.generate(HELLO)
+        response = await client.generate(request)
     return seen[0], response
 
 
@@ -52,6 +53,27 @@ async def test_a_providers_key_goes_to_its_own_address_and_no_other(provider, ur
     for elsewhere in ("https://example.com/v1", url.replace("https", "http")):
         request, _ = await exchange(f"{provider}:m", base_url=elsewhere)
         assert "the-key" not in repr(request.headers.raw)
+
+
+@pytest.mark.parametrize(
+    ("model", "protocol", "path"),
+    [
+        *((model, None, "completions") for model in ("gpt-4o", "gpt-5", "gpt-5.2", "o3", "x-pro")),
+        *(
+            (model, None, "responses")
+            for model in ("gpt-5.4-mini", "gpt-5.10", "gpt-6-sol", "o3-pro", "gpt-5.1-codex")
+        ),
+        ("gpt-6-sol", "chat", "completions"),
+    ],
+)
+async def test_an_openai_model_is_reached_on_an_api_where_it_can_call_tools(model, protocol, path):
+    options = {"api_key": "k", "protocol": protocol}
+    as_default, _ = await exchange(f"openai:{model}", **options)
+    as_asked, _ = await exchange(
+        "openai:other", request=attrs.evolve(HELLO, model=model), **options
+    )
+    assert as_default.url == as_asked.url
+    assert as_asked.url.path.endswith(path)
 
 
 async def test_an_address_in_the_environment_gets_the_key_beside_it(monkeypatch):

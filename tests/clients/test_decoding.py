@@ -191,6 +191,9 @@ REFUSAL = {"type": "message", "content": [{"type": "refusal", "refusal": "No"}]}
     [
         ("chat", {"choices": [{"message": {"refusal": "No"}, "finish_reason": "stop"}]}, "refusal"),
         ("chat", {"choices": [{"message": {}, "finish_reason": "model_length"}]}, "length"),
+        ("chat", {"choices": [{"finish_reason": "content_filter"}]}, "content_filter"),
+        ("chat", {"choices": [{"finish_reason": "content_filter: OTHER"}]}, "content_filter"),
+        ("responses", {"output": [{"type": "function_call", "status": "incomplete"}]}, "length"),
         ("responses", {"output": [REFUSAL]}, "refusal"),
         ("responses", {"status": "incomplete"}, "length"),
         (
@@ -205,6 +208,42 @@ REFUSAL = {"type": "message", "content": [{"type": "refusal", "refusal": "No"}]}
 )
 def test_an_answer_that_was_cut_short_says_why(protocol, changes, reason):
     assert read(protocol, {**body(protocol), **changes})[1].finish_reason == reason
+
+
+@pytest.mark.parametrize("reason", ["abort", "function_call_filter: MALFORMED_FUNCTION_CALL"])
+def test_a_model_that_broke_down_has_not_answered(reason):
+    with pytest.raises(ModelError, match=reason) as caught:
+        decode("chat", sse(chat_delta(content="Half"), chat_delta(reason), "[DONE]"))
+    assert caught.value.retryable
+
+
+BESIDE_TEXT = [
+    chat_delta(content="b", reasoning="r"),
+    chat_delta(content="b", reasoning_content=""),
+    chat_delta(content="b", reasoning_details=[{"text": "r"}]),
+    chat_delta(content="b", refusal="No"),
+    chat_delta(content="b", extra_content={"google": {}}),
+    chat_delta(content="b", tool_calls=[{"function": {"name": "f"}}]),
+    chat_delta("length", content="b"),
+    {**chat_delta(content="b"), "usage": {"prompt_tokens": 1}},
+    {**chat_delta(content="b"), "x_groq": {"usage": {"prompt_tokens": 1}}},
+    {**chat_delta(content="b"), "error": {"message": "Oops"}},
+    {**chat_delta(content="b"), "object": "error"},
+    {"choices": [{"delta": {"content": "b"}, "error": {"message": "Oops"}}]},
+    {"choices": [{"delta": {"content": "b"}, "index": 1}]},
+]
+
+
+@pytest.mark.parametrize("event", BESIDE_TEXT)
+def test_what_comes_beside_a_piece_of_text_is_not_overlooked(event):
+    def outcome(second):
+        try:
+            content, reply, *_ = decode("chat", sse(chat_delta(content="a"), second, "[DONE]"))
+        except ModelError:
+            return None
+        return content, reply.usage, reply.finish_reason
+
+    assert outcome(event) != outcome(chat_delta(content="b"))
 
 
 def test_a_block_that_anthropic_marks_incomplete_is_dropped():

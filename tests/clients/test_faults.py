@@ -1,19 +1,21 @@
 """Bad servers and bad networks, on real sockets."""
 
 import email.utils
+import gzip
 import itertools
+import json
 import logging
-import ssl
 import time
 import traceback
+import zlib
 
+import attrs
 import httpx2
 import pytest
 import trio
 import trio.testing
-import trustme
 
-from trio_agent import ContextWindowError, ModelError, RetryPolicy, create_agent
+from trio_agent import ContextWindowError, Message, ModelError, RetryPolicy, create_agent
 from trio_agent.clients import FallbackClient, open_client
 
 from .replies import PROTOCOLS, TEXT, answer, body, chat_delta, events
@@ -68,6 +70,8 @@ FAULTS = {
     "cut body": (sending(whole({"a": 1})[:-2]), True, "without sending complete message"),
     "endless headers": (sending(b"HTTP/1.1 200 OK\r\na: ", then=b"a" * 2**16), True, "too long"),
     "endless error": (sending(b"HTTP/1.1 500 X\r\n\r\n", then=b"a" * 2**18), True, "HTTP 500"),
+    "damaged gzip": (whole("{}{}", 200, {"content-encoding": "gzip"}), True, "decompressing"),
+    "wrong API": (whole(error_body("Use /v1/responses"), 400), False, "protocol='responses'"),
     "too deep": (whole("[" * 100_000), True, "not JSON"),
 }
 
@@ -155,6 +159,52 @@ async def test_secrets_that_a_server_echoes_appear_nowhere(key, status, caplog):
     assert KEY not in repr(shown) + caplog.text
     assert "other-secret" not in repr(shown) + caplog.text
     assert str(error).isprintable()
+
+
+async def test_a_key_echoed_in_broken_http_is_nowhere_in_the_errors_chain():
+    error = await failure(sending(f"oops {KEY}\r\n\r\n".encode()))
+    assert "[redacted]" in str(error)
+    assert (error.__cause__, error.__context__) == (None, None)
+
+
+@pytest.mark.parametrize(("name", "pack"), [("gzip", gzip.compress), ("deflate", zlib.compress)])
+async def test_a_compressed_reply_is_read_and_limited_by_its_full_size(name, pack):
+    text, headers = "many words " * 20_000, {"content-encoding": name}
+    plain = whole(pack(json.dumps(body("chat", text)).encode()), 200, headers)
+    stream = whole(pack(sse(*events("chat", text))), 200, headers | {"content-type": "text/plain"})
+    async with connected("chat:m", plain, stream) as (client, _):
+        assert [(await client.generate(HELLO, s)).text for s in (None, Collector())] == [text] * 2
+    assert "max_reply_bytes" in str(await failure(plain, max_reply_bytes=100_000))
+
+
+async def test_deltas_that_arrive_with_broken_framing_are_published_before_the_error():
+    reply, sink = sending(STREAM_HEAD, chunk(sse(chat_delta(content="a"))), b"?\r\n"), Collector()
+    async with connected("chat:m", reply) as (client, _):
+        with pytest.raises(ModelError, match="broke"):
+            await client.generate(HELLO, sink)
+    assert sink.said == ["a"]
+
+
+async def test_a_request_larger_than_the_sockets_buffer_arrives_whole():
+    text = "0123456789" * 800_000
+    async with connected("chat:m", answer("chat")) as (client, server):
+        await client.generate(attrs.evolve(HELLO, messages=[Message("user", text)]))
+    assert server.requests[0].json["messages"][0]["content"] == text
+
+
+async def test_closing_the_client_fails_a_request_in_flight():
+    async def ask():
+        with pytest.raises(ModelError, match="broke"):
+            await client.generate(HELLO)
+
+    async with (
+        serve(sending(STREAM_HEAD, then=b"")) as server,
+        trio.open_nursery() as nursery,
+        open_client("chat:m", server.url) as client,
+    ):
+        nursery.start_soon(ask)
+        while not server.requests:  # noqa: ASYNC110
+            await trio.sleep(0.005)
 
 
 @pytest.mark.parametrize(
@@ -318,68 +368,3 @@ async def test_the_applications_own_transport_gives_the_same_replies_and_errors(
         nursery.cancel_scope.cancel()
         with trio.CancelScope(shield=True):  # `all_closed` has its own deadline.
             await server.all_closed()
-
-
-def certified(host):
-    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert(host).configure_cert(context)
-    return authority, context
-
-
-def trust(authority, monkeypatch, folder):
-    authority.cert_pem.write_to_path(folder / "ca.pem")
-    monkeypatch.setenv("SSL_CERT_FILE", str(folder / "ca.pem"))
-
-
-@pytest.mark.parametrize(("host", "trusted"), [("127.0.0.1", False), ("example.com", True)])
-async def test_a_bad_certificate_is_refused_for_good(host, trusted, monkeypatch, tmp_path):
-    authority, context = certified(host)
-    if trusted:
-        trust(authority, monkeypatch, tmp_path)
-    async with serve(answer("chat"), tls=context) as server, open_client("chat:m", server.url) as c:
-        with pytest.raises(ModelError, match="TLS certificate") as caught:
-            await c.generate(HELLO)
-    assert (caught.value.retryable, server.requests) == (False, [])
-
-
-async def test_a_trusted_certificate_is_accepted_and_its_connection_reused():
-    authority, context = certified("127.0.0.1")
-    ours = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    authority.configure_trust(ours)
-    async with (
-        serve(answer("chat"), tls=context) as server,
-        open_client("chat:m", server.url, ssl_context=ours) as client,
-    ):
-        for sink in (None, Collector(), None):
-            assert (await client.generate(HELLO, sink)).text == TEXT
-    assert server.connections == 1
-
-
-async def test_the_environments_proxy_is_used_unless_no_proxy_says_not(monkeypatch):
-    async with serve(answer("chat", "proxied")) as proxy, serve(answer("chat", "direct")) as server:
-        monkeypatch.setenv("HTTP_PROXY", proxy.url.replace("//", "//me:p%40ss@"))
-        for no_proxy, text in (("", "proxied"), ("example.com,127.0.0.1", "direct")):
-            monkeypatch.setenv("NO_PROXY", no_proxy)
-            async with open_client("chat:m", server.url) as client:
-                assert (await client.generate(HELLO, Collector())).text == text
-    (request,) = proxy.requests
-    assert request.target == f"{server.url}/chat/completions"
-    assert request.headers["proxy-authorization"] == "Basic bWU6cEBzcw=="
-
-
-async def test_https_goes_through_a_proxys_tunnel_which_never_sees_the_key(monkeypatch, tmp_path):
-    authority, context = certified("127.0.0.1")
-    trust(authority, monkeypatch, tmp_path)
-
-    async def tunnel(stream, received):
-        await stream.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
-        await server.handle(
-            trio.SSLStream(stream, context, server_side=True, https_compatible=True)
-        )
-
-    async with serve(tunnel) as proxy, serve(answer("chat"), tls=context) as server:
-        monkeypatch.setenv("HTTPS_PROXY", proxy.url)
-        async with open_client("chat:m", server.url, KEY) as client:
-            assert (await client.generate(HELLO)).text == TEXT
-    assert KEY not in repr(proxy.requests)
-    assert [request.target for request in proxy.requests] == [server.url.removeprefix("https://")]

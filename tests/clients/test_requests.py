@@ -113,6 +113,9 @@ async def test_a_request_with_everything_is_of_the_official_sdks_type(protocol):
         output_schema=CITY,
     )
     value = await sent(f"{protocol}:m", request, streaming=True)
+    if protocol == "chat":  # Only OpenAI gets a format beside tools, and it takes no file by URL.
+        alone = await sent("chat:m", attrs.evolve(request, tools=()))
+        value |= {key: alone[key] for key in ("response_format", "messages")}
     assert conforms(value, request_type(protocol))
     text = json.dumps(value, ensure_ascii=False)
     for piece in ("cG5n", "a.png", "cGRm", "b.pdf", "né"):
@@ -294,6 +297,9 @@ def holding(field, **more):
         {"type": "string", "minLength": 1},
         {"type": "string", "format": "iri"},
         {"type": "object", "enum": [{}]},
+        {"type": "string", "enum": ['5" disk']},
+        {"const": "a\nb", "type": "string"},
+        {"type": ["string", "null"], "enum": ["a", None]},
         {"oneOf": [{"type": "string"}]},
         {"$ref": "#/definitions/x"},
     ],
@@ -327,6 +333,54 @@ async def test_an_output_schema_that_the_provider_cannot_take_is_asked_for_in_wo
 async def test_reasoning_effort_takes_the_form_that_the_claude_model_knows(model, thinking):
     value = await sent(f"anthropic:{model}", attrs.evolve(HELLO, reasoning_effort="low"))
     assert value["thinking"] == thinking
+
+
+@pytest.mark.parametrize(
+    ("model", "tools", "enforced"),
+    [
+        ("openai:gpt-5", [add], True),
+        ("openai:gpt-4-turbo", [], False),
+        ("groq:openai/gpt-oss-120b", [], True),
+        ("groq:llama-3.3-70b-versatile", [], False),
+        ("deepseek:m", [], False),
+        *((f"{name}:m", [], True) for name in ("chat", "ollama", "mistral", "openrouter")),
+        *((f"{name}:m", [add], False) for name in ("chat", "ollama", "mistral", "openrouter")),
+    ],
+)
+async def test_a_format_is_sent_only_where_it_works_and_shuts_no_tool_out(model, tools, enforced):
+    value = await sent(model, attrs.evolve(HELLO, tools=tools, output_schema=CITY))
+    assert ("response_format" in value) is enforced
+    assert ("JSON Schema" in value["messages"][0]["content"]) is not enforced
+
+
+async def test_a_schema_beyond_the_models_grammar_is_not_strict():
+    fields = {f"field_{number}": {"type": "string"} for number in range(30)}
+    schema = {**CITY, "properties": fields, "required": list(fields)}
+    request = attrs.evolve(
+        HELLO, tools=[add, define_tool(id="b", parameters=schema, execute=False)]
+    )
+    assert ["strict" in spec for spec in (await sent("anthropic:m", request))["tools"]] == [1, 0]
+    assert "strict" not in json.dumps(await sent("openai:ft:gpt-4.1:me", request))
+
+
+@pytest.mark.parametrize(
+    ("model", "field"),
+    [("chat:llama", "max_tokens"), ("chat:o3", "max_completion_tokens")],
+)
+async def test_the_output_limit_has_the_name_that_the_model_knows(model, field):
+    assert (await sent(model, attrs.evolve(HELLO, max_output_tokens=9)))[field] == 9
+
+
+async def test_a_claude_model_that_may_think_unasked_has_room_for_it():
+    assert (await sent("anthropic:claude-opus-5", HELLO))["max_tokens"] == 32_000
+    assert (await sent("messages:other", HELLO))["max_tokens"] == 8192
+
+
+async def test_asking_to_include_more_keeps_the_encrypted_reasoning():
+    wanted = ["reasoning.encrypted_content", "web_search_call.results"]
+    for include in (wanted, wanted[1:]):
+        value = await sent("responses:m", HELLO, extra_body={"include": include})
+        assert value["include"] == wanted
 
 
 async def test_phaseo_gets_its_preset_routing_plugins_and_gateway_tools():

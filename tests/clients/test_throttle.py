@@ -156,3 +156,20 @@ async def test_the_idle_deadline_runs_from_the_last_delta(autojump_clock):
         with pytest.raises(ModelError, match="no progress for 10 s"):
             await client.generate(HELLO, Collector())
     assert trio.current_time() == 34
+
+
+async def test_a_request_that_went_back_in_line_has_the_id_of_its_answer(autojump_clock):
+    statuses, ids = [200, 429, 200], []
+
+    async def handle(request):
+        status = statuses.pop(0)
+        await trio.sleep(1 if status == 200 else 2)
+        return httpx2.Response(status, content=OK, headers={"x-request-id": str(status)})
+
+    async def ask():
+        ids.append((await client.generate(HELLO)).request_id)
+
+    async with client_of(handle) as client, trio.open_nursery() as nursery:
+        nursery.start_soon(ask)
+        nursery.start_soon(ask)
+    assert (ids, statuses) == (["200", "200"], [])

@@ -1,8 +1,11 @@
 """OpenAI's Chat Completions, and the many servers that follow it. No I/O."""
 
+import re
 from collections.abc import Callable, Iterator
+from typing import Literal
 
 import attrs
+import msgspec
 
 from .._core.attachments import File, Image
 from .._core.messages import Message, ToolCall
@@ -31,10 +34,48 @@ _FINISH_REASONS = {
     "model_context_window_exceeded": "length",
     "sensitive": "content_filter",
 }
-_FAILED = ("error", "network_error", "insufficient_system_resource")
+_FAILED = (
+    "error",
+    "abort",
+    "network_error",
+    "insufficient_system_resource",
+    "function_call_filter",
+)
+# OpenAI's reasoning models refuse `max_tokens`, at whatever address they are served.
+_REASONERS = re.compile(r"o\d|gpt-[5-9]")
 _ECHOED = ("reasoning_content", "reasoning_details", "extra_content")
 # Gemini refuses a call without a signature, and takes this for one that it did not make.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+
+
+# Nearly every event of a stream is a piece of text and nothing else. These types match just those:
+# each other field that `ChatReply` looks at must be null or missing.
+class _TextDelta(msgspec.Struct, gc=False):
+    content: str
+    reasoning: None = None
+    reasoning_content: None = None
+    reasoning_details: tuple[()] | None = None
+    refusal: None = None
+    extra_content: None = None
+    tool_calls: None = None
+
+
+class _TextChoice(msgspec.Struct, gc=False):
+    delta: _TextDelta
+    index: Literal[0] = 0
+    finish_reason: None = None
+    error: None = None
+
+
+class _TextEvent(msgspec.Struct, gc=False):
+    choices: tuple[_TextChoice]
+    object: Literal["chat.completion.chunk"] | None = None
+    usage: None = None
+    x_groq: None = None
+    error: None = None
+
+
+_read_text_event = msgspec.json.Decoder(_TextEvent).decode
 
 
 @attrs.define
@@ -64,6 +105,14 @@ class ChatReply(Reply):
         self.complete = True
 
     def read_event(self, name: bytes, data: bytes) -> bool:
+        if self.said and not (name or self.complete):  # The first text's event gave the ids.
+            try:
+                text = _read_text_event(data).choices[0].delta.content
+            except (msgspec.DecodeError, UnicodeError, RecursionError):
+                pass
+            else:
+                self.say(text)
+                return bool(text)
         if data == b"[DONE]":
             self.complete = True
             return True
@@ -97,10 +146,11 @@ class ChatReply(Reply):
         return progress
 
     def _end(self, reason: str) -> None:
-        if reason in _FAILED:
+        kind = reason.partition(":")[0]  # Gemini adds its own word for the cause.
+        if kind in _FAILED:
             raise reported({"message": f"the model stopped with finish_reason {reason!r}"})
         if self.finish_reason not in CUT_SHORT:
-            self.finish_reason = _FINISH_REASONS.get(reason, reason)
+            self.finish_reason = _FINISH_REASONS.get(kind, kind)
         if self.finish_reason not in CUT_SHORT:
             self.announce(self._unannounced())
 
@@ -186,7 +236,7 @@ class ChatReply(Reply):
             yield call.build(number)
 
     def content(self) -> Content:
-        if not self._answered:
+        if not self._answered and self.finish_reason not in CUT_SHORT:
             raise malformed("it holds no message")
         if self._refused:
             self.finish_reason = "refusal"
@@ -232,34 +282,37 @@ class ChatCodec(Codec):
 
     def settings(self, request: ModelRequest, model: str, stream: bool) -> Json:
         provider = self.provider
+        limit_field = "max_completion_tokens" if _REASONERS.match(model) else provider.limit_field
         fields: Json = {
-            provider.limit_field: request.max_output_tokens,
+            limit_field: request.max_output_tokens,
             "reasoning_effort": request.reasoning_effort,
         }
         if stream and provider.name != "mistral":  # It always reports usage, and refuses this.
             fields["stream_options"] = {"include_usage": True}
         if provider.name == "openrouter" and model.startswith("anthropic/"):
             fields["cache_control"] = {"type": "ephemeral"}
-        if (schema := request.output_schema) is not None and self._takes_schema(request):
-            strict = self.strict and is_strict(schema, OPENAI)
+        if (schema := request.output_schema) is not None and self._takes_schema(request, model):
+            strict = self.enforces_schemas(model) and is_strict(schema, OPENAI)
             fields["response_format"] = {
                 "type": "json_schema",
                 "json_schema": {"name": "output", "schema": schema, "strict": strict},
             }
         return fields
 
-    def _takes_schema(self, request: ModelRequest) -> bool:
-        if request.tools and self.provider.name in ("groq", "gemini", "cerebras"):
-            return False  # They refuse a format beside tools, for some models or for all.
-        return self.provider.json_schema and (request.output_schema or {}).get("type") == "object"
+    def _takes_schema(self, request: ModelRequest, model: str) -> bool:
+        return (
+            (request.output_schema or {}).get("type") == "object"
+            and (self.provider.schema_with_tools or not request.tools)
+            and re.match(self.provider.schema_models, model) is not None
+        )
 
-    def history(self, request: ModelRequest, entries: list[Entry]) -> list[bytes]:
+    def history(self, request: ModelRequest, model: str, entries: list[Entry]) -> list[bytes]:
         instructions = request.instructions
-        if request.output_schema is not None and not self._takes_schema(request):
+        if request.output_schema is not None and not self._takes_schema(request, model):
             instructions = with_schema(request)
         history = [encode({"role": "system", "content": instructions})] if instructions else []
         if self.provider.name != "mistral":
-            return history + super().history(request, entries)
+            return history + super().history(request, model, entries)
         previous = None
         for role, data in entries:
             if (previous, role) == ("tool", "user"):  # Mistral refuses that order.

@@ -1,9 +1,7 @@
 """`open_client`: a provider, a codec, a throttle and a transport, put together."""
 
-import inspect
-import re
-from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 import attrs
@@ -13,11 +11,12 @@ from .._core.errors import ModelError
 from .._core.model import ModelRequest, ModelResponse, Sink
 from .._core.sources import current_sources
 from ._codec import Codec, unsendable
+from ._credentials import KEY_HEADERS, Credentials, Key
 from ._exchange import Exchange, Limits
 from ._failures import make_safe, request_id
 from ._fields import malformed
 from ._prices import Price, PriceList
-from ._providers import PROVIDERS, Endpoint, ProtocolName, Provider, locate
+from ._providers import PROVIDERS, ProtocolName, Provider, locate
 from ._reply import Reply, native
 from ._throttle import Throttle
 
@@ -27,12 +26,6 @@ if TYPE_CHECKING:
     import httpx2
 
     from ._transport import Transport
-
-Key = str | Callable[[], str | Awaitable[str]]
-
-_KEY_HEADERS = ("authorization", "x-api-key", "api-key")
-_FRAMING_HEADERS = ("host", "content-length", "transfer-encoding")
-_SECRET_NAMES = r"auth|key|token|secret|cookie|password|sig"
 
 
 def open_client(
@@ -59,7 +52,7 @@ def open_client(
     `api_key` is a string, or a plain or async function that is called for each request. Without
     one, the provider's environment variable is read, and sent only to the provider's own address.
     `protocol` chooses another of the provider's APIs. `extra_body` is laid over each request:
-    objects merge, `tools` are added, and `None` removes a field. `strict=False` never asks the
+    objects merge, lists are added to, and `None` removes a field. `strict=False` never asks the
     provider to enforce a schema. `timeout` is for a whole reply and `idle_timeout` for the gap
     between a stream's events, in seconds; neither counts the wait for a turn to send.
 
@@ -86,23 +79,29 @@ def open_client(
         if not isinstance(value, int | float) or not value > 0:
             raise ValueError(f"{setting} must be a number above zero, not {value!r}")
 
-    provider = PROVIDERS[name]
-    protocol = protocol or provider.protocol
+    provider = PROVIDERS[name].speaking(protocol) if protocol else PROVIDERS[name]
     headers = {header.lower(): value for header, value in (extra_headers or {}).items()}
-    has_key = bool(api_key) or not headers.keys().isdisjoint(_KEY_HEADERS)
-    endpoint = locate(provider, protocol, base_url, has_key)
+    has_key = bool(api_key) or not headers.keys().isdisjoint(KEY_HEADERS)
+    endpoint = locate(provider, base_url, has_key)
+    model = model or provider.default_model
+
+    @cache
+    def codec(protocol: ProtocolName) -> Codec:
+        return _codec_type(provider, protocol)(endpoint, extra_body or {}, strict)
+
+    codec(provider.protocol_for(model))  # A wrong `extra_body` fails here.
 
     def connect() -> "Transport":
         from ._transport import BorrowedTransport, PooledTransport
 
         if transport is not None:
-            return BorrowedTransport(endpoint.url, transport, connect_timeout)
-        return PooledTransport(endpoint.url, ssl_context, connect_timeout)
+            return BorrowedTransport(endpoint.root, transport, connect_timeout)
+        return PooledTransport(endpoint.root, ssl_context, connect_timeout)
 
     return HttpClient(
-        model or provider.default_model,
-        _codec_type(provider, protocol)(provider, endpoint.origin, extra_body or {}, strict),
-        _Credentials(endpoint, api_key or endpoint.key, headers),
+        model,
+        lru_cache(lambda model: codec(provider.protocol_for(model))),
+        Credentials(endpoint, api_key or endpoint.key, headers),
         Limits(timeout, idle_timeout, max_reply_bytes),
         Throttle(max_concurrency, requests_per_minute),
         PriceList(prices, provider.price_list),
@@ -126,65 +125,6 @@ def _codec_type(provider: Provider, protocol: ProtocolName) -> type[Codec]:
     return PhaseoCodec if provider.name == "phaseo" else ResponsesCodec
 
 
-def _header(name: str, value: object) -> tuple[bytes, bytes]:
-    # The value stays out of these messages: it may be a secret.
-    if not re.fullmatch(r"[a-z0-9!#$%&'*+.^_`|~-]+", name) or name in _FRAMING_HEADERS:
-        raise ValueError(f"{name!r} cannot be set as a header")
-    if not isinstance(value, str) or not (value.isascii() and value.strip().isprintable()):
-        raise ValueError(f"The value for the {name} header must be one line of ASCII text")
-    return name.encode(), value.strip().encode()
-
-
-class _Credentials:
-    """A request's headers, and the secrets among them."""
-
-    def __init__(self, endpoint: Endpoint, key: Key | None, extra: Mapping[str, str]) -> None:
-        self.advice = endpoint.key_advice
-        self._key_header = endpoint.key_header
-        self._key = None if endpoint.key_header in extra else key
-        headers = {
-            "content-type": "application/json",
-            "accept-encoding": "identity",
-            "user-agent": "trio-agent",
-            **endpoint.headers,
-            **extra,
-        }
-        self._headers = [_header(name, value) for name, value in headers.items()]
-        named = [
-            *extra.items(),
-            *(pair.partition("=")[::2] for pair in endpoint.url.query.split("&")),
-        ]
-        self._secrets = [
-            value.split()[-1]
-            for name, value in named
-            if value.strip() and re.search(_SECRET_NAMES, name.lower())
-        ]
-        if isinstance(self._key, str):
-            self._headers.append(self._present(self._key, self._secrets))
-
-    def _present(self, key: str, secrets: list[str]) -> tuple[bytes, bytes]:
-        secrets.append(key := key.strip())
-        return _header(
-            self._key_header, key if self._key_header == "x-api-key" else f"Bearer {key}"
-        )
-
-    def secrets(self) -> list[str]:
-        return self._secrets.copy()
-
-    async def headers(self, secrets: list[str]) -> list[tuple[bytes, bytes]]:
-        """The headers for one request. A key that is fetched for it is added to `secrets`."""
-        if not callable(self._key):
-            return self._headers
-        try:
-            key = self._key()
-            key = await key if inspect.isawaitable(key) else key
-            if not isinstance(key, str):
-                raise TypeError(f"it returned {type(key).__name__}, not a string")
-            return [*self._headers, self._present(key, secrets)]
-        except Exception as error:
-            raise ModelError(f"The api_key function failed with {type(error).__name__}.") from error
-
-
 @attrs.define(eq=False, repr=False)
 class HttpClient:
     """A `ModelClient` from `open_client`. Any number of runs can share it while it is open.
@@ -193,9 +133,9 @@ class HttpClient:
     proxy is not an address. Leaving it closes its connections, even under cancellation.
     """
 
-    _model: str | None
-    _codec: Codec
-    _credentials: _Credentials
+    _model: str
+    _codec_for: Callable[[str], Codec]
+    _credentials: Credentials
     _limits: Limits
     _throttle: Throttle
     _prices: PriceList
@@ -203,7 +143,7 @@ class HttpClient:
     _transport: "Transport | None" = attrs.field(default=None, init=False)
 
     def __repr__(self) -> str:
-        return f"<HttpClient {self._codec.provider.name}:{self._model or ''}>"
+        return f"<HttpClient {self._codec_for(self._model).provider.name}:{self._model}>"
 
     async def __aenter__(self) -> Self:
         def load() -> "Transport":
@@ -234,7 +174,7 @@ class HttpClient:
         model = request.model or self._model
         if not model:
             raise unsendable("it names no model. Use 'provider:model', or the agent's model option")
-        codec = self._codec
+        codec = self._codec_for(model)
         reply = codec.reply_type(sink, None if sink is None else request.on_tool_call)
         secrets = self._credentials.secrets()
         history = request.messages
@@ -285,21 +225,23 @@ class HttpClient:
     ) -> None:
         if (transport := self._transport) is None:
             raise unsendable("the client is not open. Use it inside 'async with open_client(...)'")
+        codec = self._codec_for(model)
         try:
-            body = self._codec.body(request, model, streaming)
+            body = codec.body(request, model, streaming)
         except (TypeError, ValueError) as error:
             raise unsendable(f"it is not valid JSON ({type(error).__name__})") from error
         exchange = Exchange(reply, self._limits, streaming, on_accepted)
         failure = None
         try:
             with exchange.scope:
-                await transport.post(await self._credentials.headers(secrets), body, exchange)
+                headers = await self._credentials.headers(secrets)
+                await transport.post(codec.url, headers, body, exchange)
         except ModelError as error:
             failure = error
         try:
             exchange.finish(failure)
         except ModelError as error:
             error.status = exchange.status
+            error.request_id = error.request_id or reply.request_id or request_id(exchange.headers)
             raise
-        finally:
-            reply.request_id = reply.request_id or request_id(exchange.headers)
+        reply.request_id = reply.request_id or request_id(exchange.headers)

@@ -17,7 +17,7 @@ from .._core.errors import ModelError
 from .._core.messages import Message, ToolCall
 from .._core.model import ModelRequest, ToolSpec
 from ._fields import Json
-from ._providers import ProtocolName, Provider
+from ._providers import Endpoint, ProtocolName
 from ._reply import Reply, is_object
 
 # A role, and JSON values for it with commas between them.
@@ -39,6 +39,14 @@ def encode_each(values: Sequence[Any]) -> bytes:
     return encode(values)[1:-1]
 
 
+def _laid_over(ours: object, theirs: object) -> object:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours | theirs
+    if isinstance(ours, list) and isinstance(theirs, list):
+        return ours + [item for item in theirs if item not in ours]
+    return theirs
+
+
 class Codec(ABC):
     """Writes the requests of one protocol for one provider, and names the reader of its replies."""
 
@@ -47,13 +55,12 @@ class Codec(ABC):
     history_field: ClassVar[str] = "messages"
     call_ids: ClassVar[str] = r"(?s).+"
 
-    def __init__(
-        self, provider: Provider, origin: str, extra_body: Mapping[str, Any], strict: bool
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, extra_body: Mapping[str, Any], strict: bool) -> None:
         if owned := extra_body.keys() & {self.history_field, "stream"}:
             raise ValueError(f"extra_body cannot set {min(owned)!r}, which the client writes")
-        self.provider = provider
-        self.origin = origin
+        self.provider = endpoint.provider
+        self.origin = endpoint.origin(self.protocol)
+        self.url = endpoint.url(self.protocol)
         self.strict = strict
         try:
             self.extra: Json = msgspec.json.decode(encode(extra_body))
@@ -62,7 +69,7 @@ class Codec(ABC):
         self._hosted_tools = self.extra.pop("tools", None) or []
         if not isinstance(self._hosted_tools, list):
             raise TypeError("extra_body['tools'] must be a list")
-        self._call_ids = provider.call_ids.get(self.protocol, self.call_ids)
+        self._call_ids = self.provider.call_ids.get(self.protocol, self.call_ids)
         self._tools: dict[tuple[int, bool], tuple[ToolSpec, msgspec.Raw]] = {}
         # Messages remember their encoding by this object's identity.
         self._encoder = self.message
@@ -81,11 +88,15 @@ class Codec(ABC):
     def message(self, message: Message) -> tuple[Entry, Entry | None]:
         """A message's entry, and any that must wait until the turn's tool results are over."""
 
-    def history(self, request: ModelRequest, entries: list[Entry]) -> list[bytes]:
+    def history(self, request: ModelRequest, model: str, entries: list[Entry]) -> list[bytes]:
         return [data for _, data in entries]
 
+    def enforces_schemas(self, model: str) -> bool:
+        # OpenAI's fine-tuned models know fewer keywords.
+        return self.strict and not model.startswith("ft:")
+
     def allows_strict_tools(self, request: ModelRequest, model: str) -> bool:
-        return self.strict and self.provider.strict_tools
+        return self.provider.strict_tools and self.enforces_schemas(model)
 
     def body(self, request: ModelRequest, model: str, stream: bool) -> bytes:
         fields = {
@@ -102,12 +113,10 @@ class Codec(ABC):
             if request.tool_choice:
                 fields["tool_choice"] = self.tool_choice(request.tool_choice)
         for key, value in self.extra.items():
-            ours = fields.get(key)
-            merge = isinstance(ours, dict) and isinstance(value, dict)
-            fields[key] = {**fields[key], **value} if merge else value
+            fields[key] = _laid_over(fields.get(key), value)
         fields = {key: value for key, value in fields.items() if value is not None}
         fields[self.history_field] = []
-        history = self.history(request, self._entries(request.messages))
+        history = self.history(request, model, self._entries(request.messages))
         return b"".join((encode(fields)[:-2], b",".join(history), b"]}"))
 
     def _tool(self, tool: ToolSpec, strict: bool) -> msgspec.Raw:

@@ -39,6 +39,13 @@ _ADVICE = {
     413: "Send less: trim the history or shrink the attachments.",
     429: "Try again later, or set requests_per_minute or max_concurrency on the client.",
 }
+# Refusals of what the client chose to send, by a telling phrase.
+_REMEDIES = {
+    "v1/responses": "Pass protocol='responses' to open_client.",
+    "cache_control": "Pass extra_body={'cache_control': None} to open_client.",
+    "too complex for compilation": "Pass strict=False to open_client.",
+    "grammar is too large": "Pass strict=False to open_client.",
+}
 
 
 def reported(body: Json, status: int = 200) -> ModelError:
@@ -70,6 +77,8 @@ def reported(body: Json, status: int = 200) -> ModelError:
         )
     elif 300 <= meant < 400:
         advice = "Redirects are not followed: set base_url to the API's final address."
+    elif meant == 400 and (phrase := next((each for each in _REMEDIES if each in text), None)):
+        advice = _REMEDIES[phrase]
     else:
         advice = _ADVICE.get(meant, "Try again later." if retryable else "Correct the request.")
     what = f"answered HTTP {status}" if status >= 300 else "reported an error in its reply"
@@ -153,3 +162,5 @@ def make_safe(error: ModelError, secrets: Iterable[str]) -> None:
     error.args = (" ".join("".join(c if c.isprintable() else " " for c in message).split()),)
     error.diagnostics = clean(error.diagnostics)
     error.request_id = clean(error.request_id)
+    if error.__cause__ is None:  # A parser's error quotes the reply, and loggers walk the chain.
+        error.__context__ = None

@@ -45,7 +45,8 @@ _THINKING = ("thinking", "redacted_thinking")
 _HOSTED = "server_tool_use"
 _MAX_PAUSES = 10
 _MAX_STRICT_TOOLS = 20
-_MAX_TOKENS, _MAX_TOKENS_THINKING = 8192, 32_000
+_MAX_TOKENS, _MAX_TOKENS_LONG = 8192, 32_000
+_LONG_ANSWERS = r"claude-[a-z]+-[4-9]"
 # Models from before structured output, and from before adaptive thinking.
 _NO_SCHEMAS = r"claude-(3|(opus|sonnet)-4(-0|-1|[-@]\d{8}|$))"
 _NO_EFFORT = _NO_SCHEMAS + r"|claude-\w+-4-5"
@@ -253,7 +254,9 @@ class MessagesCodec(Codec):
     def settings(self, request: ModelRequest, model: str, stream: bool) -> Json:
         effort = "low" if request.reasoning_effort == "minimal" else request.reasoning_effort
         thinks = effort and effort != "none"
-        limit = request.max_output_tokens or (_MAX_TOKENS_THINKING if thinks else _MAX_TOKENS)
+        # Thinking counts towards the limit, and recent models think without being asked.
+        roomy = thinks or re.search(_LONG_ANSWERS, model)
+        limit = request.max_output_tokens or (_MAX_TOKENS_LONG if roomy else _MAX_TOKENS)
         # At the top level, the provider moves this marker along as the history grows.
         cache = self.extra.get("cache_control", {"type": "ephemeral"})
         fields: Json = {"max_tokens": limit, "cache_control": cache}
@@ -268,7 +271,7 @@ class MessagesCodec(Codec):
             output["effort"] = effort
         system = request.instructions
         if request.output_schema is not None:
-            if self._takes_schemas(model) and (
+            if self.enforces_schemas(model) and (
                 schema := closed(request.output_schema, ANTHROPIC_OUTPUT)
             ):
                 output["format"] = {"type": "json_schema", "schema": schema}
@@ -279,11 +282,11 @@ class MessagesCodec(Codec):
             fields["system"] = [{**blocks[0], "cache_control": cache}] if cache else blocks
         return {**fields, "output_config": output or None}
 
-    def _takes_schemas(self, model: str) -> bool:
+    def enforces_schemas(self, model: str) -> bool:
         return self.strict and not re.search(_NO_SCHEMAS, model)
 
     def allows_strict_tools(self, request: ModelRequest, model: str) -> bool:
-        return len(request.tools) <= _MAX_STRICT_TOOLS and self._takes_schemas(model)
+        return len(request.tools) <= _MAX_STRICT_TOOLS and self.enforces_schemas(model)
 
     def tool(self, tool: ToolSpec, strict: bool) -> Json:
         schema = {"type": "object", **tool.parameters}
@@ -295,7 +298,7 @@ class MessagesCodec(Codec):
             return {"type": "any" if choice == "required" else choice}
         return {"type": "tool", "name": choice}
 
-    def history(self, request: ModelRequest, entries: list[Entry]) -> list[bytes]:
+    def history(self, request: ModelRequest, model: str, entries: list[Entry]) -> list[bytes]:
         # Roles must alternate, so neighbours of one role share a message.
         return [
             b'{"role":"%b","content":[%b]}' % (role.encode(), b",".join(map(itemgetter(1), group)))

@@ -1,6 +1,7 @@
 """The providers: where each one is, how it is paid, and how it departs from its protocol."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Literal
 from urllib.parse import SplitResult, urlsplit
@@ -11,6 +12,8 @@ from .._core.errors import ModelError
 
 ProtocolName = Literal["chat", "responses", "messages"]
 
+_NO_MODEL = r"(?!)"
+
 
 @attrs.frozen
 class Provider:
@@ -20,19 +23,45 @@ class Provider:
     url_variable: str | None = None
     header_variables: Mapping[str, str] = attrs.Factory(dict)
     protocol: ProtocolName = "chat"
-    default_model: str | None = None
+    default_model: str = ""
     # Its name in genai-prices.
     price_list: str | None = None
     # The only call ids that it accepts, as a pattern for each protocol that has one.
     call_ids: Mapping[str, str] = attrs.Factory(dict)
     strict_tools: bool = True
+    # A pattern for the models that are reached on Responses, in place of `protocol`.
+    responses_models: str = _NO_MODEL
     # The rest are about Chat Completions.
     limit_field: str = "max_tokens"
-    json_schema: bool = True
+    # A pattern for the models that take an output schema, and whether they take it beside tools.
+    # Most servers refuse the pair, or enforce the schema so that no tool is ever called.
+    schema_models: str = ".*"
+    schema_with_tools: bool = False
     file_urls: bool = False
 
+    def speaking(self, protocol: ProtocolName) -> "Provider":
+        """This provider, on `protocol` for every model."""
+        return attrs.evolve(self, protocol=protocol, responses_models=_NO_MODEL)
 
-_OPENAI_IDS = {"chat": r".{1,40}", "responses": r"[a-zA-Z0-9_-]{1,64}"}
+    def protocol_for(self, model: str) -> ProtocolName:
+        return "responses" if re.match(self.responses_models, model) else self.protocol
+
+
+_OPENAI = Provider(
+    "openai",
+    "https://api.openai.com/v1",
+    ("OPENAI_API_KEY",),
+    "OPENAI_BASE_URL",
+    {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"},
+    price_list="openai",
+    call_ids={"chat": r".{1,40}", "responses": r"[a-zA-Z0-9_-]{1,64}"},
+    # From GPT-5.4, Chat Completions refuses tools to a model that reasons. It lacks the others.
+    responses_models=r"gpt-(5\.([4-9]|\d\d)|[6-9]|daybreak|rosalind)|codex|computer-use"
+    r"|(gpt-5|o\d).*-(pro|codex|deep-research)",
+    limit_field="max_completion_tokens",
+    schema_models=r"(?!gpt-3|gpt-4(-|$)|gpt-4o-2024-05)",
+    schema_with_tools=True,
+)
 _GEMINI = Provider(
     "gemini",
     "https://generativelanguage.googleapis.com/v1beta/openai",
@@ -46,16 +75,7 @@ PROVIDERS = {
         Provider("chat", file_urls=True),
         Provider("responses", protocol="responses"),
         Provider("messages", protocol="messages"),
-        Provider(
-            "openai",
-            "https://api.openai.com/v1",
-            ("OPENAI_API_KEY",),
-            "OPENAI_BASE_URL",
-            {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"},
-            price_list="openai",
-            call_ids=_OPENAI_IDS,
-            limit_field="max_completion_tokens",
-        ),
+        _OPENAI,
         Provider(
             "anthropic",
             "https://api.anthropic.com",
@@ -72,14 +92,14 @@ PROVIDERS = {
             protocol="responses",
             default_model="phaseo/free",
         ),
-        Provider(
-            "azure",
-            None,
-            ("AZURE_OPENAI_API_KEY",),
-            "AZURE_OPENAI_ENDPOINT",
+        attrs.evolve(
+            _OPENAI,
+            name="azure",
+            base_url=None,
+            key_variables=("AZURE_OPENAI_API_KEY",),
+            url_variable="AZURE_OPENAI_ENDPOINT",
+            header_variables={},
             price_list="azure",
-            call_ids=_OPENAI_IDS,
-            limit_field="max_completion_tokens",
         ),
         Provider(
             "cerebras",
@@ -95,7 +115,7 @@ PROVIDERS = {
             ("DEEPSEEK_API_KEY",),
             price_list="deepseek",
             strict_tools=False,
-            json_schema=False,
+            schema_models=_NO_MODEL,
         ),
         _GEMINI,
         Provider(
@@ -104,6 +124,7 @@ PROVIDERS = {
             ("GROQ_API_KEY",),
             price_list="groq",
             strict_tools=False,
+            schema_models=r"openai/gpt-oss",
             limit_field="max_completion_tokens",
         ),
         Provider(
@@ -132,12 +153,21 @@ _PATHS = {"chat": "/chat/completions", "responses": "/responses", "messages": "/
 class Endpoint:
     """Where requests go, and what the environment supplies for that address."""
 
-    url: SplitResult
-    origin: str
+    root: SplitResult
+    provider: Provider
     key: str | None = attrs.field(repr=False)
     key_header: str
     key_advice: str
     headers: dict[str, str] = attrs.field(repr=False)
+
+    def url(self, protocol: ProtocolName) -> str:
+        return self.root._replace(path=self.root.path + _PATHS[protocol]).geturl()
+
+    def origin(self, protocol: ProtocolName) -> str:
+        # A bare protocol names no provider, so its whole address has to stand for one.
+        named = self.provider.base_url or self.provider.url_variable
+        place = self.root.hostname if named else self.root.netloc + self.root.path
+        return f"{self.provider.name}/{protocol}@{place}"
 
 
 def _split(address: str, source: str) -> SplitResult:
@@ -158,9 +188,7 @@ def _server(url: SplitResult) -> tuple[str, str | None, int]:
     return url.scheme, url.hostname, url.port or (443 if url.scheme == "https" else 80)
 
 
-def locate(
-    provider: Provider, protocol: ProtocolName, base_url: str | None, has_key: bool
-) -> Endpoint:
+def locate(provider: Provider, base_url: str | None, has_key: bool) -> Endpoint:
     """Combine the arguments and the environment. `has_key` says that the caller brought one."""
     trusted = [urlsplit(provider.base_url)] if provider.base_url else []
     if provider.url_variable and (address := os.environ.get(provider.url_variable)):
@@ -170,7 +198,7 @@ def locate(
         raise ValueError(f"{provider.name!r} has no address of its own: pass base_url{other}")
     url = trusted[0] if base_url is None else _split(base_url, "base_url")
 
-    path = url.path.rstrip("/")
+    protocol, path = provider.protocol, url.path.rstrip("/")
     if protocol == "messages":
         path = path.removesuffix("/v1")
     elif provider.name == "azure" and path in ("", "/openai"):
@@ -193,11 +221,9 @@ def locate(
         advice += f" {variables} goes only to the provider's own address."
 
     bearer = protocol != "messages" or variable == "ANTHROPIC_AUTH_TOKEN"
-    # A bare protocol names no provider, so its whole address has to stand for one.
-    place = url.hostname if provider.base_url or provider.url_variable else url.netloc + path
     return Endpoint(
-        url._replace(path=path + _PATHS[protocol], fragment=""),
-        f"{provider.name}/{protocol}@{place}",
+        url._replace(path=path, fragment=""),
+        provider,
         key,
         "authorization" if bearer else "x-api-key",
         advice,

@@ -213,6 +213,8 @@ class ResponsesReply(Reply):
             if kind == "function_call":
                 positions[f"call:{len(calls)}"] = position
                 calls.append(_call(len(calls), item))
+                if item.get("status") == "incomplete" and self.finish_reason == "stop":
+                    self.finish_reason = "length"
             elif kind == "reasoning":
                 positions.setdefault(kind, position)
                 parts = _parts(item, "content") or _parts(item, "summary")
@@ -242,7 +244,7 @@ class ResponsesCodec(Codec):
             fields["reasoning"] = {"effort": request.reasoning_effort}
         schema = request.output_schema
         if schema is not None and schema.get("type") == "object":
-            strict = self.strict and is_strict(schema, OPENAI)
+            strict = self.enforces_schemas(model) and is_strict(schema, OPENAI)
             output = {"type": "json_schema", "name": "output", "schema": schema, "strict": strict}
             fields["text"] = {"format": output}
         elif schema is not None:

@@ -30,20 +30,21 @@ class EventParser:
         if rest:
             self._partial.append(rest)
 
-        events = []
+        events, name, data = [], self._name, self._data
         for line in lines:
             if line:
                 field, _, value = line.partition(b":")
                 if field == b"data" or field == b"\xef\xbb\xbfdata":
-                    self._data.append(value)
+                    data.append(value)
                 elif field == b"event" or field == b"\xef\xbb\xbfevent":
-                    self._name = value.strip()
+                    name = value.strip()
                 continue
             # Every payload is JSON or `[DONE]`, so the space around it means nothing.
-            if data := b"\n".join(self._data).strip():
-                events.append((self._name, data))
-            self._name = b""
-            self._data.clear()
+            if payload := b"\n".join(data).strip():
+                events.append((name, payload))
+            name = b""
+            data.clear()
+        self._name = name
         return events
 
     def close(self) -> list[tuple[bytes, bytes]]:

@@ -17,13 +17,13 @@ _KEYWORDS = frozenset(
 )
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
 _MAX_DEPTH = 10
-_MAX_SIZE = 250
 
 
 @attrs.frozen
 class Dialect:
     keywords: frozenset[str]
     recursion: bool
+    max_size: int
     max_optional: int
     max_unions: int
 
@@ -33,12 +33,16 @@ OPENAI = Dialect(
     | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
     | {"minItems", "maxItems"},
     recursion=True,
+    max_size=250,
     max_optional=0,
-    max_unions=_MAX_SIZE,
+    max_unions=250,
 )
 # Anthropic counts optional and union parameters over a whole request, so the output gets them all.
-ANTHROPIC_TOOL = Dialect(_KEYWORDS, recursion=False, max_optional=0, max_unions=0)
-ANTHROPIC_OUTPUT = Dialect(_KEYWORDS | {"default"}, recursion=False, max_optional=24, max_unions=16)
+# It also compiles all of a request's schemas into one grammar, whose limit it does not publish.
+ANTHROPIC_TOOL = Dialect(_KEYWORDS, recursion=False, max_size=12, max_optional=0, max_unions=0)
+ANTHROPIC_OUTPUT = Dialect(
+    _KEYWORDS | {"default"}, recursion=False, max_size=100, max_optional=24, max_unions=16
+)
 
 
 class _Inexpressible(Exception):
@@ -48,6 +52,13 @@ class _Inexpressible(Exception):
 def _require(condition: object) -> None:
     if not condition:
         raise _Inexpressible
+
+
+def _is_plain(literal: object) -> bool:
+    """Whether a value or a name can stand in a grammar. OpenAI refuses text that needs escapes."""
+    if isinstance(literal, str):
+        return literal.isprintable() and '"' not in literal and "\\" not in literal
+    return isinstance(literal, int | float | None)
 
 
 @attrs.define
@@ -61,7 +72,7 @@ class _Closer:
     def close(self, schema: Any, depth: int) -> Json:
         _require(isinstance(schema, Mapping) and schema.keys() <= self.dialect.keywords)
         self.size += 1 + len(schema.get("enum", ()))
-        _require(depth <= _MAX_DEPTH and self.size <= _MAX_SIZE)
+        _require(depth <= _MAX_DEPTH and self.size <= self.dialect.max_size)
         _require(depth == 0 or "$defs" not in schema)
         node = dict(schema)
         if "$ref" in node:
@@ -75,7 +86,8 @@ class _Closer:
         _require(kinds or "anyOf" in node)
         _require(node.get("format", "date") in _FORMATS)
         literals = [*node.get("enum", ()), node.get("const")]
-        _require(all(isinstance(value, str | int | float | None) for value in literals))
+        _require(all(map(_is_plain, [*literals, *node.get("properties", ())])))
+        _require(len(kinds) < 2 or "enum" not in node)  # Anthropic holds an enum to one type.
         self.unions += len(kinds) > 1 or "anyOf" in node
         if "anyOf" in node:
             _require(not kinds)

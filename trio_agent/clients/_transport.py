@@ -5,8 +5,10 @@ This module is imported when a client is entered, since httpcore2 is slow to loa
 
 import ssl
 import urllib.request
+import zlib
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from functools import cache
 from typing import TYPE_CHECKING, Protocol, cast
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -14,7 +16,7 @@ import httpcore2
 import trio
 
 from .._core.errors import ModelError, describe
-from ._sockets import Backend
+from ._sockets import Backend, Stream
 
 if TYPE_CHECKING:
     import httpx2
@@ -28,16 +30,19 @@ _FAULTS = (
     httpcore2.ProtocolError,
     httpcore2.ProxyError,
     httpcore2.TimeoutException,
+    zlib.error,
 )
 
 
 class Receiver(Protocol):
+    headers: dict[str, str]
+
     def start(self, status: int, headers: Headers, /) -> None: ...
     def feed(self, chunk: bytes, /) -> None: ...
 
 
 class Transport(Protocol):
-    async def post(self, headers: Headers, body: bytes, receiver: Receiver, /) -> None:
+    async def post(self, url: str, headers: Headers, body: bytes, receiver: Receiver, /) -> None:
         """Raises `ModelError`, or what `receiver` raises. Hangs up unless the reply was read."""
 
     async def aclose(self) -> None: ...
@@ -62,6 +67,18 @@ def _fault(error: Exception, where: str) -> ModelError:
     return ModelError(message, retryable=True)
 
 
+def _inflating(feed: Callable[[bytes], None]) -> Callable[[bytes], None]:
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # Either header.
+
+    def inflate(chunk: bytes) -> None:
+        # A piece at a time, so that the receiver's limit on size also bounds the memory.
+        while piece := inflater.decompress(chunk, 2**16):
+            feed(piece)
+            chunk = inflater.unconsumed_tail
+
+    return inflate
+
+
 def _environment_proxy(url: SplitResult) -> SplitResult | None:
     proxies = urllib.request.getproxies()
     address = proxies.get(url.scheme) or proxies.get("all")
@@ -78,6 +95,33 @@ def _environment_proxy(url: SplitResult) -> SplitResult | None:
     return proxy
 
 
+async def _deliver(response: httpcore2.Response, receiver: Receiver) -> None:
+    """Feed `receiver` once for each read of the socket, which may hold hundreds of chunks."""
+    arrived: list[bytes] = []
+    feed = receiver.feed
+
+    def flush() -> None:
+        if arrived:
+            data = b"".join(arrived)
+            arrived.clear()
+            feed(data)
+
+    stream: Stream = response.extensions["network_stream"]
+    chunks = cast("AsyncGenerator[bytes]", aiter(cast("AsyncIterable[bytes]", response.stream)))
+    try:
+        receiver.start(response.status, response.headers)
+        if receiver.headers.get("content-encoding") in ("gzip", "deflate"):
+            feed = _inflating(feed)  # We ask for no compression, but not every proxy heeds that.
+        stream.before_read = flush
+        async for chunk in chunks:
+            arrived.append(chunk)
+    finally:
+        stream.before_read = None
+        await chunks.aclose()
+        await response.aclose()
+        flush()  # What came before a fault in the framing still counts.
+
+
 class PooledTransport:
     """httpcore2, with a pool for each request in flight.
 
@@ -88,7 +132,7 @@ class PooledTransport:
     def __init__(
         self, url: SplitResult, ssl_context: ssl.SSLContext | None, connect_timeout: float
     ) -> None:
-        self._url = httpcore2.URL(url.geturl())
+        self._parse = cache(httpcore2.URL)
         self._host = (b"host", url.netloc.encode())
         self._where = url.netloc
         self._extensions = {"timeout": {"connect": connect_timeout}}
@@ -109,28 +153,22 @@ class PooledTransport:
             self._ssl_context, self._proxy, network_backend=Backend()
         )
 
-    async def post(self, headers: Headers, body: bytes, receiver: Receiver) -> None:
+    async def post(self, url: str, headers: Headers, body: bytes, receiver: Receiver) -> None:
         while self._idle and self._idle[0][0] < trio.current_time():
             await self._idle.popleft()[1].aclose()
         pool = self._idle.pop()[1] if self._idle else self._new_pool()
-        request = httpcore2.Request(b"POST", self._url, content=body, extensions=self._extensions)
+        request = httpcore2.Request(
+            b"POST", self._parse(url), content=body, extensions=self._extensions
+        )
         request.headers = [self._host, *headers, (b"content-length", b"%d" % len(body))]
         self._busy.add(pool)
         try:
             response = await pool.handle_async_request(request)
-            if response.extensions["network_stream"].get_extra_info("has_unsent"):
+            if response.extensions["network_stream"].has_unsent():
                 # The request has not left yet, so this is something that trailed the last reply.
                 await response.aclose()
                 response = await pool.handle_async_request(request)
-            chunks = cast(AsyncGenerator[bytes], aiter(cast(AsyncIterable[bytes], response.stream)))
-            try:
-                receiver.start(response.status, response.headers)
-                feed = receiver.feed
-                async for chunk in chunks:
-                    feed(chunk)
-            finally:
-                await chunks.aclose()
-                await response.aclose()
+            await _deliver(response, receiver)
         except BaseException as error:
             await pool.aclose()
             if isinstance(error, _FAULTS):
@@ -160,18 +198,16 @@ class BorrowedTransport:
 
         if not isinstance(transport, httpx2.AsyncBaseTransport):
             raise TypeError("transport must be an httpx2.AsyncBaseTransport")
-        self._url = url
+        self._where = url.netloc
         self._transport = transport
         self._connect_timeout = connect_timeout
 
-    async def post(self, headers: Headers, body: bytes, receiver: Receiver) -> None:
+    async def post(self, url: str, headers: Headers, body: bytes, receiver: Receiver) -> None:
         import httpx2
 
         await trio.lowlevel.checkpoint()  # A mock transport has none.
         timeouts = {"timeout": {"connect": self._connect_timeout}}
-        request = httpx2.Request(
-            "POST", self._url.geturl(), headers=headers, content=body, extensions=timeouts
-        )
+        request = httpx2.Request("POST", url, headers=headers, content=body, extensions=timeouts)
         try:
             response = await self._transport.handle_async_request(request)
             chunks = response.aiter_bytes()
@@ -186,7 +222,7 @@ class BorrowedTransport:
                     await chunks.aclose()
                     await response.aclose()
         except (httpx2.RequestError, OSError) as error:
-            raise _fault(error, self._url.netloc) from None
+            raise _fault(error, self._where) from None
 
     async def aclose(self) -> None:
         pass
