@@ -114,7 +114,8 @@ class Execution:
     def emit(self, kind: type[Event], *fields: Any) -> None:
         if not self.watched:
             return
-        event = (kind, self.seq, self.run_id, self.agent_id, self.sources.now()) + fields  # noqa: RUF005
+        event: tuple[Any, ...] = (kind, self.seq, self.run_id, self.agent_id, self.sources.now())
+        event += fields
         self.seq += 1
         if self.feed is not None:
             self.feed.publish(event)

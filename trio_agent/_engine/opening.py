@@ -75,7 +75,7 @@ async def begin(
     x = _execution(agent, record, client, deps, on_event, store, 0)
     x.write_input(message)
     if store is not None:
-        await _claim(x, last and await _supersede(last, began, store), None)
+        await _claim(x, None if last is None else await _supersede(last, began, store), None)
     return x
 
 
