@@ -17,6 +17,8 @@ _PATIENCE = 120
 # The cool-down if the provider names none. It doubles while the provider accepts nothing.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 16
 _MAX_REQUEUES = 5
+# A timer fires late. Up to this much is made up for, or a high rate would never be reached.
+_LATENESS = 0.05
 
 
 class _Pace:
@@ -26,12 +28,17 @@ class _Pace:
         self.interval = 60 / requests_per_minute if requests_per_minute else 0
         self.next_at = -math.inf
 
+    def take_turn(self) -> None:
+        now = trio.current_time()
+        self.next_at = (self.next_at if now - self.next_at <= _LATENESS else now) + self.interval
+
 
 class _Gate:
     """The queue for one model, which is what providers limit."""
 
-    def __init__(self, pace: _Pace) -> None:
+    def __init__(self, pace: _Pace, slots: trio.Semaphore) -> None:
         self.accepted = 0
+        self._slots = slots
         self._pace = pace
         self._line = trio.StrictFIFOLock()
         self._changed = trio.Event()
@@ -50,17 +57,31 @@ class _Gate:
             return math.inf
         return max(self._resume_at, self._pace.next_at)
 
+    def _is_open(self) -> bool:
+        return self._opens_at() <= trio.current_time()
+
     async def enter(self) -> None:
-        if self._line.locked() or self._opens_at() > trio.current_time():
+        if self._slots.value and not self._line.locked() and self._is_open():
+            self._slots.acquire_nowait()
+        else:
             async with self._line:
-                while (opens_at := self._opens_at()) > trio.current_time():
-                    self._check_patience()
-                    self._changed = trio.Event()
-                    with trio.move_on_at(opens_at):
-                        await self._changed.wait()
+                await self._wait_for_turn()
         self._in_flight += 1
         if self._pace.interval:
-            self._pace.next_at = trio.current_time() + self._pace.interval
+            self._pace.take_turn()
+
+    async def _wait_for_turn(self) -> None:
+        # The slots serve every model, so none is held while this gate is shut.
+        while True:
+            while not self._is_open():
+                self._check_patience()
+                self._changed = trio.Event()
+                with trio.move_on_at(self._opens_at()):
+                    await self._changed.wait()
+            await self._slots.acquire()
+            if self._is_open():
+                return
+            self._slots.release()
 
     def _check_patience(self) -> None:
         wait = self._resume_at - trio.current_time()
@@ -75,6 +96,7 @@ class _Gate:
             )
 
     def leave(self) -> None:
+        self._slots.release()
         self._in_flight -= 1
         if self._line.locked():
             self._changed.set()
@@ -110,28 +132,21 @@ class Throttle:
 
     async def run(self, model: str, send: Callable[[Callable[[], None]], Awaitable[None]]) -> None:
         """Await `send(on_accepted)` when its turn comes."""
-        gate = self._gates.get(model) or self._gates.setdefault(model, _Gate(self._pace))
-        accepted = gate.accepted
-        try:
-            self._slots.acquire_nowait()
-        except trio.WouldBlock:
-            await self._slots.acquire()
-        try:
-            for requeues in range(_MAX_REQUEUES + 1):
-                await gate.enter()
-                try:
-                    return await send(gate.accept)
-                except ModelError as error:
-                    wait = error.retry_after
-                    if error.status != 429 or not error.retryable or (wait or 0) > _PATIENCE:
-                        raise
-                    gate.refuse(wait)
-                    # If others got through meanwhile, this request only lost a race with its own
-                    # client's. That must not use up its run's retries, or no large batch would end.
-                    if gate.accepted == accepted or requeues == _MAX_REQUEUES:
-                        raise
-                    accepted = gate.accepted
-                finally:
-                    gate.leave()
-        finally:
-            self._slots.release()
+        if (gate := self._gates.get(model)) is None:
+            gate = self._gates[model] = _Gate(self._pace, self._slots)
+        for requeues in range(_MAX_REQUEUES + 1):
+            accepted = gate.accepted
+            await gate.enter()
+            try:
+                return await send(gate.accept)
+            except ModelError as error:
+                wait = error.retry_after
+                if error.status != 429 or not error.retryable or (wait or 0) > _PATIENCE:
+                    raise
+                gate.refuse(wait)
+                # If others got through meanwhile, this request only lost a race with its own
+                # client's. That must not use up its run's retries, or no large batch would end.
+                if gate.accepted == accepted or requeues == _MAX_REQUEUES:
+                    raise
+            finally:
+                gate.leave()
