@@ -413,3 +413,14 @@ async def test_a_paused_anthropic_turn_is_sent_back_and_finished_as_one_reply():
     assert server.requests[1].json["messages"][1]["content"] == paused["content"]
     assert (reply.text, reply.finish_reason) == (f"Searching.\n\n{TEXT}", "stop")
     assert reply.usage.input_tokens == 20
+
+
+@pytest.mark.parametrize(("model", "kept"), [("phaseo", True), ("responses:m", False)])
+async def test_reasoning_that_ends_a_reply_goes_back_only_where_it_is_accepted(model, kept):
+    last = {"type": "reasoning", "id": "rs_effort", "summary": [], "encrypted_content": "x"}
+    value = body("responses")
+    value["output"].append(last)
+    async with connected(model, whole(value)) as (client, server):
+        run = await create_agent(id="a").run("Hi", client=client)
+        await client.generate(ModelRequest(messages=run.messages))
+    assert (last in server.requests[1].json["input"]) is kept

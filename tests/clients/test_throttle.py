@@ -4,6 +4,7 @@ import collections
 import json
 import math
 
+import attrs
 import httpx2
 import pytest
 import trio
@@ -173,3 +174,19 @@ async def test_a_request_that_went_back_in_line_has_the_id_of_its_answer(autojum
         nursery.start_soon(ask)
         nursery.start_soon(ask)
     assert (ids, statuses) == (["200", "200"], [])
+
+
+async def test_a_model_that_is_cooling_down_leaves_the_slots_to_other_models(autojump_clock):
+    replies = [httpx2.Response(429, headers={"retry-after": "30"})]
+    replies += [httpx2.Response(200, content=OK) for _ in range(2)]
+    async with (
+        client_of(lambda request: replies.pop(0), max_concurrency=1) as client,
+        trio.open_nursery() as nursery,
+    ):
+        with pytest.raises(ModelError):
+            await client.generate(HELLO)
+        nursery.start_soon(client.generate, HELLO)
+        await trio.sleep(1)
+        await client.generate(attrs.evolve(HELLO, model="other"))
+        assert trio.current_time() == 1
+    assert trio.current_time() == 30

@@ -42,7 +42,8 @@ class PhaseoReply(ResponsesReply):
 class PhaseoCodec(ResponsesCodec):
     reply_type = PhaseoReply
     attachments_in_results = False
+    refuses_reasoning_last = False  # It ends a Claude reply with an item that records the effort.
 
     def settings(self, request: ModelRequest, model: str, stream: bool) -> Json:
-        # The gateway never stores a reply, and drops reasoning from the history.
+        # The gateway never stores a reply, and decides for itself what reasoning it returns.
         return {**super().settings(request, model, stream), "store": None, "include": None}

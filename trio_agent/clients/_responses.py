@@ -232,6 +232,7 @@ class ResponsesCodec(Codec):
     reply_type = ResponsesReply
     history_field = "input"
     attachments_in_results: ClassVar[bool] = True
+    refuses_reasoning_last: ClassVar[bool] = True
 
     def settings(self, request: ModelRequest, model: str, stream: bool) -> Json:
         fields: Json = {
@@ -293,7 +294,7 @@ class ResponsesCodec(Codec):
             elif item.keys() != {"type", "summary"}:  # Reasoning that only deltas told us of.
                 items.append(item)
         items += map(self._call, calls)
-        while items and items[-1].get("type") == "reasoning":  # Refused unless something follows.
+        while self.refuses_reasoning_last and items and items[-1].get("type") == "reasoning":
             items.pop()
         return items
 

@@ -138,7 +138,8 @@ class Throttle:
             accepted = gate.accepted
             await gate.enter()
             try:
-                return await send(gate.accept)
+                await send(gate.accept)
+                return
             except ModelError as error:
                 wait = error.retry_after
                 if error.status != 429 or not error.retryable or (wait or 0) > _PATIENCE:
