@@ -189,6 +189,15 @@ async def test_two_lines_with_one_text_are_paid_for_once(world, virtual_clock):
     assert world.read() == {1: invoice("same"), 2: invoice("same")}
 
 
+async def test_an_empty_input_is_refused_and_leaves_the_results(world, virtual_clock):
+    world.write(range(2))
+    await world.process()
+    world.write([])
+    with pytest.raises(ValueError, match="at least one document"):
+        await world.process()
+    assert world.read() == invoices(2)
+
+
 @pytest.mark.parametrize("line", [b"{", b'{"id": 2}', b'{"id": 2, "text": "caf\xe9"}'])
 async def test_a_bad_line_is_named_before_anything_is_spent(world, virtual_clock, line):
     world.source.write_bytes(b'\xef\xbb\xbf{"id": 1, "text": "a"}\r\n\r\n' + line)

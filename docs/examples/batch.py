@@ -114,6 +114,8 @@ class Batch:
 
     async def run(self, source: Path, results: Path) -> None:
         total = sum(1 for _ in read_documents(source))  # a bad line is found before any spending
+        if not total or not await trio.Path(source).is_file():  # a pipe cannot be read twice
+            raise ValueError(f"{source} must be a regular file with at least one document")
         await self.add_earlier_costs()
         documents = read_documents(source)
 
