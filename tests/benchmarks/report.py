@@ -47,10 +47,10 @@ class Line(NamedTuple):
         return _LABELS[self.metric].format(self.workload.per)
 
     def amount(self, value):
-        sizes = self.metric in ("memory", "disk")
+        value, sizes = float(f"{value:.3g}"), self.metric in ("memory", "disk")
         units = {"MB": 1e6, "KB": 1e3} if sizes else {"s": 1, "ms": 1e-3, "µs": 1e-6}
         unit = next((unit for unit in units if value >= units[unit]), list(units)[-1])
-        return f"{float(f'{value / units[unit]:.3g}'):g} {unit}"
+        return f"{value / units[unit]:g} {unit}"
 
     def cells(self):
         target = f"{self.target:g}x" if self.target else "-"
