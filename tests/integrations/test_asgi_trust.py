@@ -254,6 +254,46 @@ async def test_exception_text_is_shown_only_if_revealed(store, failure, reveal):
     assert [SECRET in json.dumps(reply) for reply in replies] == [bool(reveal)] * len(replies)
 
 
+async def fails_in_a_task(_input):
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(raises(OSError(SECRET)))
+
+
+FAILING = failing_tool(raises(OSError(SECRET)))
+CHILD = create_agent(id="child", **FAILING)
+TOLD = {
+    "by the tool": failing_tool(raises(OSError(SECRET)), **TELL),
+    "by the agent": FAILING | {"on_tool_error": "return-to-model"},
+    "chosen each turn": {"tools": lambda _: FAILING["tools"], "on_tool_error": "return-to-model"},
+    "in a group": failing_tool(fails_in_a_task, **TELL),
+    "of a sub-agent": {
+        "tools": [
+            CHILD.as_tool(id="t", description="Ask.", client=ScriptedClient(CALL, repeat=True))
+        ],
+        "on_tool_error": "return-to-model",
+    },
+}
+
+
+@pytest.mark.parametrize("reveal", [(), ["errors"]])
+@pytest.mark.parametrize("told", TOLD)
+async def test_a_model_cannot_repeat_exception_text_unless_it_is_revealed(told, reveal, caplog):
+    call = ToolCall("c1", "t", {"input": "Go"})
+    client = ScriptedClient(call, lambda request: request.messages[-1].text)
+    reply = await chat_with(client, None, app={"reveal": reveal}, **TOLD[told]).say("Go")
+    assert "Error" in reply.text or "ExceptionGroup" in reply.text
+    assert (SECRET in reply.text, SECRET in caplog.text) == (bool(reveal), not reveal)
+
+
+async def test_a_tool_error_reaches_the_model_and_a_failed_run_keeps_its_cause():
+    client = ScriptedClient(CALL, lambda request: request.messages[-1].text)
+    chat = chat_with(client, None, **failing_tool(raises(ToolError("No such order")), **TELL))
+    assert "No such order" in (await chat.say("Go")).text
+    await chat_with(ScriptedClient(CALL), kept := MemoryStore(), **FAILING).say("Go")
+    (summary,) = await kept.list()
+    assert SECRET in (await kept.load(summary.id)).error
+
+
 async def test_a_validator_of_answers_and_a_failing_store_show_no_text():
     ask = define_tool(id="t", on_tool_called=lambda *_: None, output_schema=refuses)
     chat = chat_with(ScriptedClient(CALL), kept := MemoryStore(), tools=[ask])

@@ -25,6 +25,7 @@ from ._refusals import DiscardingSend
 from ._runs import Runs, logger
 from ._sse import serve_events
 from ._view import Secret, View
+from ._withholding import withholding_errors
 
 Input = TypeVar("Input", bound=ThreadInput)
 Identify = Callable[[Request], Caller | Awaitable[Caller | None] | None]
@@ -51,8 +52,9 @@ def create_app(
 
     `identify(request)`, plain or async, returns the request's `Caller`, or `None` for a 401.
     Without it, all requests are from one user. `reveal` names what browsers may see of `"state"`,
-    `"errors"` and `"reasoning"`. A body over `max_body_bytes` gets a 413, and a run past
-    `max_runs` at once a 503.
+    `"errors"` and `"reasoning"`; without `"errors"`, the model is not told the text of a tool's
+    exception either. A body over `max_body_bytes` gets a 413, and a run past `max_runs` at once
+    a 503.
 
     Raises `TypeError` or `ValueError` for a bad argument.
     """
@@ -75,6 +77,8 @@ def create_app(
     # With a store no result is taken from a client, and ids must be the same in every process.
     secret = secrets.token_bytes(32) if store is None else b""
     revealed = choices("reveal", reveal, Secret)
+    if "errors" not in revealed:
+        agent = withholding_errors(agent)
     return AgentApp(_Endpoints(agent, client, runs, identify, revealed, secret), max_body_bytes)
 
 
