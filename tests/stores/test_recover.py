@@ -116,6 +116,46 @@ async def test_recovery_does_not_revive_a_run_that_was_cancelled_since_it_was_li
     assert await statuses(store) == {"r": "cancelled"}
 
 
+async def test_runs_in_hand_when_recovery_is_cancelled_are_recovered_again(nursery, virtual_clock):
+    store, ran = MemoryStore(), []
+    agent = agent_with(
+        counted("work", ran, idempotent=True),
+        counted("slow", ran, functools.partial(trio.sleep, 5), idempotent=True),
+        counted("pay", ran, functools.partial(trio.sleep, 5)),
+    )
+
+    def options(summary):
+        return {"client": calling("work", summary.id)}
+
+    recover = functools.partial(recover_runs, store, agent, client=calling(), options=options)
+    await orphan(store, "slow")
+    await orphan(store, "pay")
+    with trio.move_on_after(1):
+        await recover()
+    assert await statuses(store) == {"slow": "running", "pay": "running"}
+    await nursery.start(recover)
+    await trio.sleep(100)
+    assert await statuses(store) == {"slow": "completed", "pay": "waiting_for_human"}
+    assert sorted(ran) == ["0.0", "0.0", "1.0", "1.0", "1.0"]  # only `slow` ran twice
+
+
+async def test_a_recovered_run_that_its_next_owner_cancels_stays_cancelled(nursery, autojump_clock):
+    store, events = MemoryStore(), []
+    agent = agent_with(
+        counted("work", [], idempotent=True),
+        counted("pay", [], trio.sleep_forever, require_approval=True),
+    )
+    client = calling("work", "pay")
+    await orphan(store, "r")
+    with trio.move_on_after(1):
+        await recover_runs(
+            store, agent, client=client, options=lambda _: {"on_event": events.append}
+        )
+    with trio.move_on_after(1):
+        await agent.continue_run(events[-1].run, client=client, approvals=["1.0"])
+    assert await statuses(store) == {"r": "cancelled"}
+
+
 @pytest.mark.parametrize(
     ("agents", "options", "named"),
     [

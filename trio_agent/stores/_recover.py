@@ -3,13 +3,15 @@
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
+import attrs
 import trio
 
 from .._core.errors import RunConflictError, StoreError
 from .._core.model import ModelClient
-from .._core.store import RunSummary, Store, open_run
+from .._core.run import RunStatus
+from .._core.store import Commit, RunSummary, Store, open_run
 from .._engine.agent import Agent
 from ._rules import check_count, check_seconds
 
@@ -39,7 +41,8 @@ async def recover_runs(
 
     A failure of a run or of the store is logged to `trio_agent.stores`, and not raised. A run that
     could not be continued at all is tried again, at longer and longer intervals. Cancelling this
-    cancels the runs that it is continuing. Raises `ValueError` or `TypeError` for a bad argument.
+    cancels the work in hand, and leaves those runs `running`, to be recovered again when their
+    leases lapse. Raises `ValueError` or `TypeError` for a bad argument.
     """
     by_id = _by_id([agents] if isinstance(agents, Agent) else agents)
     slots = trio.Semaphore(check_count("concurrency", concurrency, least=1))
@@ -103,4 +106,24 @@ async def _continue_if_orphaned(
     if stored is not None and not stored.held:
         run = await open_run(store, stored)
         if run.status == "running":
-            await agent.continue_run(run, store=store, **arguments)
+            await agent.continue_run(run, store=cast(Store, _HandingOn(store)), **arguments)
+
+
+@attrs.define
+class _HandingOn:
+    """A store in which one continuation saves all but its cancellation.
+
+    That means only that this process is leaving: nobody has asked for the run to end.
+    """
+
+    store: Store
+    owner: str | None = None  # a later one comes by way of the `Run`, and is not ours
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.store, name)
+
+    async def commit(self, commit: Commit) -> None:
+        self.owner = self.owner or commit.owner
+        if commit.status == "cancelled" and commit.owner == self.owner:
+            commit = attrs.evolve(commit, entries=commit.entries[:-1], status=RunStatus.RUNNING)
+        await self.store.commit(commit)
