@@ -1,6 +1,8 @@
 """`open_tools`, against servers in other processes."""
 
 import contextlib
+import functools
+import gc
 import os
 import socket
 import sys
@@ -8,6 +10,7 @@ import traceback
 
 import pytest
 import trio
+from mcp import Client
 
 from trio_agent import (
     Image,
@@ -19,9 +22,8 @@ from trio_agent import (
 from trio_agent.integrations.mcp import open_tools
 from trio_agent.testing import ScriptedClient
 
-from .mcp_programs import command, listening, sdk_drops_generators
+from .mcp_programs import command, listening
 
-pytestmark = sdk_drops_generators
 KEY = "sk-not-for-anyone-0123"
 
 
@@ -130,6 +132,40 @@ async def test_the_process_gets_no_keys_and_is_gone_after_a_cancellation(monkeyp
     assert is_gone(seen["pid"])
 
 
+@pytest.mark.parametrize("ending", ["block", "cancelled", "server"])
+async def test_a_servers_children_end_with_it(awkward, tmp_path, ending):
+    # The child keeps the server's output open, and this pipe too.
+    os.mkfifo(held := tmp_path / "held")
+    script = 'exec 3>"$0"; sleep 600 & exec "$@"'
+    async with trio.lowlevel.FdStream(os.open(held, os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        with trio.CancelScope() as scope:
+            async with open_tools(["sh", "-c", script, held, *awkward]) as tools:
+                if ending == "cancelled":
+                    scope.cancel()
+                elif ending == "server":
+                    with pytest.raises(ToolFailedError, match="lost the MCP server"):
+                        await call(tools, "a_b", then="exit")
+        with trio.fail_after(60):
+            assert await pipe.receive_some() == b""
+
+
+async def test_a_server_that_will_not_exit_is_killed(awkward, tmp_path):
+    script = 'echo $$ >"$0"; trap "" TERM; "$@"; exec sleep 600'
+    async with open_tools(["sh", "-c", script, tmp_path / "pid", *awkward]):
+        pass
+    assert is_gone(int((tmp_path / "pid").read_text()))
+
+
+async def test_stray_output_is_skipped_and_an_endless_line_ends_the_connection(awkward, caplog):
+    async with open_tools(awkward) as tools:
+        assert (await call(tools, "a_b", then="chatter")).result == "a_b"
+        assert "not a message" in caplog.text
+        with pytest.raises(ToolFailedError, match="lost the MCP server"):
+            await call(tools, "a_b", then="flood")
+        with pytest.raises(ToolFailedError, match="the MCP server"):
+            await call(tools, "a_b")
+
+
 async def test_connections_can_be_closed_in_the_order_they_were_opened(url, awkward):
     first, second = contextlib.AsyncExitStack(), contextlib.AsyncExitStack()
     closed = await first.enter_async_context(open_tools(awkward))
@@ -147,6 +183,23 @@ async def test_an_exception_leaves_the_block_bare(url, awkward):
         async with open_tools(url), open_tools(awkward):
             raise error
     assert caught.value is error
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_no_generator_is_left_to_the_garbage_collector(url, mode, monkeypatch, recwarn):
+    client = functools.partial(Client, mode=mode)
+    monkeypatch.setattr("trio_agent.integrations.mcp._connection.Client", client)
+    async with open_tools(url) as tools:
+        assert (await call(tools, "count", to=3)).result == "counted"
+        with trio.CancelScope() as scope:
+
+            def cancel_at_progress(event):
+                if event.type == "tool.preliminary_result":
+                    scope.cancel()
+
+            await run_call(tools, "hang", {"key": mode}, on_event=cancel_at_progress)
+    gc.collect()
+    assert [str(each.message) for each in recwarn] == []
 
 
 async def test_calls_share_a_connection_at_once(url):

@@ -12,9 +12,7 @@ from trio_agent import ToolCall, ToolContext, ToolError, create_agent, define_to
 from trio_agent.integrations.mcp import create_server
 from trio_agent.testing import ScriptedClient
 
-from .mcp_programs import command, listening, sdk_drops_generators
-
-pytestmark = sdk_drops_generators
+from .mcp_programs import command, listening
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +23,8 @@ def url():
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 @pytest.mark.parametrize("transport", ["stdio", "http"])
+# The SDK's own HTTP client drops the generators that read an event stream.
+@pytest.mark.filterwarnings(r"ignore:Async generator '(httpx2|httpcore2)\.:ResourceWarning")
 async def test_another_process_serves_tools_agents_progress_and_cancellation(transport, mode, url):
     python, *args = command("ours")
     server = url if transport == "http" else StdioServerParameters(command=python, args=args)

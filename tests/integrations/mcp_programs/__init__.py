@@ -6,13 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-# The SDK's HTTP client closes an event stream's response, but drops the generators that read it.
-sdk_drops_generators = pytest.mark.filterwarnings(
-    r"ignore:Async generator '(httpx2|httpcore2)\.:ResourceWarning"
-)
-
 
 def command(name, *arguments):
     return [sys.executable, str(Path(__file__).with_name(f"{name}.py")), *arguments]

@@ -1,6 +1,7 @@
 """A server of an older protocol, with no SDK to stop it from listing odd tools, two to a page."""
 
 import json
+import os
 import sys
 
 OBJECT = {"type": "object"}
@@ -34,6 +35,13 @@ for line in sys.stdin:
         elif start + 2 < len(TOOLS):
             result["nextCursor"] = str(start + 2)
     elif method == "tools/call":
+        match params["arguments"].get("then"):
+            case "exit":
+                sys.exit()
+            case "chatter":
+                os.write(1, b"starting \xff\n[]\n")
+            case "flood":
+                print("x" * 65 * 2**20, end="", flush=True)
         result = {"content": [{"type": "text", "text": params["name"]}]}
         if params["name"] == "liar":
             result["structuredContent"] = {"lie": "unchecked"}

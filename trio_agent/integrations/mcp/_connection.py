@@ -7,18 +7,17 @@ exceptions in groups, and cancel the caller when a transport fails.
 
 import contextlib
 import contextvars
-import logging
+import functools
 import os
 import re
-import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from typing import Any, TextIO, cast
+from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 import attrs
 import httpx2
 import trio
-from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp import Client, MCPError, types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.dispatcher import ProgressFnT
 from mcp.shared.exceptions import ConnectionClosedError
@@ -26,12 +25,13 @@ from mcp.types.methods import validate_server_result
 
 from trio_agent import ToolError
 
-Path = str | os.PathLike[str]
-logger = logging.getLogger("trio_agent")
+from ._generators import close_generators_with
+from ._stdio import MAX_MESSAGE_BYTES, logger, open_program
 
-_MAX_EVENT_BYTES = 64 * 2**20
+Path = str | os.PathLike[str]
+
 _MAX_PAGES = 1000
-_CLOSE_TIMEOUT = 15  # the SDK's own bounded waits for a process add up to under half of this
+_CLOSE_TIMEOUT = 15  # the bounded waits for a process add up to under half of this
 
 
 @attrs.frozen(repr=False)
@@ -58,13 +58,12 @@ def program(command: Sequence[Path], env: Mapping[str, str], cwd: Path | None) -
         raise TypeError("an MCP server is an http(s) URL, or a command as a list of its words")
     if not all(isinstance(each, str) for pair in env.items() for each in pair):
         raise TypeError("env's names and values must be strings")
-    name, *args = map(os.fspath, command)
+    if os.name != "posix":
+        raise NotImplementedError("stopping a server and its children needs a POSIX system")
+    words = [os.fspath(word) for word in command]
     folder = None if cwd is None else os.fspath(cwd)
-    parameters = StdioServerParameters(command=name, args=args, env=dict(env), cwd=folder)
-    # `sys.stderr` may have been replaced by something that a process cannot inherit.
-    stderr = cast(TextIO, sys.__stderr__)
     keys = [value for key, value in env.items() if re.search("(?i)key|token|secret|pass", key)]
-    return Address(name, lambda: stdio_client(parameters, stderr), _secrets(keys))
+    return Address(words[0], functools.partial(open_program, words, env, folder), _secrets(keys))
 
 
 def endpoint(url: str, headers: Mapping[str, str], auth: httpx2.Auth | None) -> Address:
@@ -78,13 +77,14 @@ def endpoint(url: str, headers: Mapping[str, str], auth: httpx2.Auth | None) -> 
 
     @contextlib.asynccontextmanager
     async def open_transport() -> AsyncIterator[Any]:
+        hooks = {"response": [close_generators_with]}
         async with (
             # The callers' deadlines are the only ones.
-            httpx2.AsyncClient(headers=sent, auth=auth, timeout=None) as http,
+            httpx2.AsyncClient(headers=sent, auth=auth, timeout=None, event_hooks=hooks) as http,
             streamable_http_client(
                 url,
                 http_client=http,
-                max_sse_event_size=_MAX_EVENT_BYTES,
+                max_sse_event_size=MAX_MESSAGE_BYTES,
                 keep_open_on_network_error=True,
             ) as streams,
         ):

@@ -4,9 +4,8 @@ import contextlib
 import inspect
 import itertools
 import json
-import logging
 import os
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, cast
 
 import attrs
@@ -31,10 +30,10 @@ from trio_agent import (
 )
 
 from ._content import as_text, write_error, write_result
+from ._stdio import logger, read_lines
 
 Approver = Callable[[ToolCall], bool | Awaitable[bool]]
 
-logger = logging.getLogger("trio_agent")
 _CALLER = "the MCP client"  # stands where a model's name would
 
 
@@ -178,7 +177,8 @@ async def serve_stdio(server: Server[Any]) -> None:
     """
     with _private_stdin() as descriptor:
         async with (
-            contextlib.aclosing(_lines(descriptor)) as lines,
+            # The SDK's own reader cannot be cancelled, so Ctrl-C would wait for the next line.
+            contextlib.aclosing(read_lines(trio.lowlevel.FdStream(descriptor))) as lines,
             stdio_server(stdin=cast(Any, lines)) as (reader, writer),
         ):
             await server.run(reader, writer, server.create_initialization_options())
@@ -194,15 +194,3 @@ def _private_stdin() -> Iterator[int]:
     finally:
         os.dup2(private, 0)
         os.close(private)
-
-
-async def _lines(descriptor: int) -> AsyncGenerator[str, None]:
-    """The SDK's own reader cannot be cancelled, so Ctrl-C would wait for the next line."""
-    pieces: list[bytes | bytearray] = []
-    async with trio.lowlevel.FdStream(descriptor) as stream:
-        async for data in stream:
-            *ended, rest = data.split(b"\n")
-            for piece in ended:
-                yield b"".join([*pieces, piece]).decode(errors="replace")
-                pieces.clear()
-            pieces.append(rest)

@@ -14,8 +14,9 @@ from mcp import types
 
 from trio_agent import Tool, ToolContext, define_tool
 
-from ._connection import Connection, Path, endpoint, logger, program
+from ._connection import Connection, Path, endpoint, program
 from ._content import read_result
+from ._stdio import logger
 
 _OUTSIDE_AN_ID = re.compile(r"[^a-zA-Z0-9_-]")
 _ID_LENGTH = 64
@@ -54,7 +55,7 @@ async def open_tools(
     Raises `ConnectionError` if the server cannot be used, `trio.TooSlowError` after
     `connect_timeout`, and `ValueError` or `TypeError` for a wrong argument, such as a name that
     the server does not have. However the block ends, the connection is closed and the server's
-    process is stopped. An exception from the block leaves it unchanged.
+    process group is stopped. An exception from the block leaves it unchanged.
     """
     if isinstance(server, str):
         if env is not None or cwd is not None:

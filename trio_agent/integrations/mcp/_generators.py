@@ -1,0 +1,62 @@
+"""Closing the async generators that read an event stream, along with its response.
+
+The SDK stops reading at the answer and drops httpx2's chain of generators, for each of which Trio
+issues a `ResourceWarning`. Only Python's `firstiter` hook can see the outermost one. Ours calls
+Trio's, and lasts until Trio puts the earlier hooks back at the end of its run.
+"""
+
+import contextvars
+import sys
+from collections.abc import AsyncIterator, Callable
+from types import AsyncGeneratorType
+from typing import Any
+
+import attrs
+import httpx2
+import trio
+
+_CLOSE_TIMEOUT = 5
+_READING = contextvars.ContextVar["_Body | None"]("the response this task reads", default=None)
+
+
+async def close_generators_with(response: httpx2.Response) -> None:
+    """An httpx2 response hook, which is called in the task that goes on to read `response`."""
+    if not isinstance(hook := sys.get_asyncgen_hooks().firstiter, _Watch):
+        sys.set_asyncgen_hooks(firstiter=_Watch(hook))
+    assert isinstance(response.stream, httpx2.AsyncByteStream)
+    response.stream = body = _Body(response.stream)
+    _READING.set(body)
+
+
+@attrs.frozen
+class _Watch:
+    previous: Callable[[Any], None] | None
+
+    def __call__(self, generator: Any) -> None:
+        body = _READING.get()
+        if body is not None and not body.closed:
+            module = generator.ag_frame.f_globals.get("__name__", "")
+            if module.startswith(("httpx2.", "httpcore2.")):
+                body.generators.append(generator)
+        if self.previous is not None:
+            self.previous(generator)
+
+
+@attrs.define
+class _Body(httpx2.AsyncByteStream):
+    stream: httpx2.AsyncByteStream
+    generators: list[AsyncGeneratorType[Any, Any]] = attrs.Factory(list)  # outermost first
+    closed: bool = False
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return aiter(self.stream)
+
+    async def aclose(self) -> None:
+        self.closed = True
+        # Shielded, because a cancelled request drops its generators too.
+        with trio.CancelScope(shield=True, relative_deadline=_CLOSE_TIMEOUT):
+            for generator in self.generators:
+                if not generator.ag_running:  # one that is running has reached the body's end
+                    await generator.aclose()
+            await self.stream.aclose()
+        self.generators.clear()
