@@ -17,6 +17,7 @@ from .processes import all_at_once, child
 from .scenes import agent_with, append, calling, counted, results, until
 
 KILLS = int(os.environ.get("TRIO_AGENT_KILLS", "30"))
+AIMED_KILLS = 3  # besides those, since on a busy machine every random one may miss the calls
 
 
 def note(path, *words):
@@ -176,10 +177,13 @@ class Witnessed(Store):
             note(self.trace, "saved", commit.run_id, position, zlib.crc32(entry), told)
 
 
-def busy_agent(trace):
+def busy_agent(trace, stalled=None):
     async def work(input, context):
         receipt = os.urandom(4).hex()
         note(trace, context.tool_call.name, context.run_id, context.tool_call.id, receipt)
+        if stalled is not None and context.tool_call.name == "unsafe":
+            note(stalled, "stalled")
+            await trio.sleep_forever()
         await trio.sleep(random.random() / 500)
         return receipt
 
@@ -202,13 +206,13 @@ async def finish(agent, store, run_id):
             )
 
 
-async def work_until_killed(url, trace, ready):
+async def work_until_killed(url, trace, ready, aimed):
     async def start_runs():
         while True:
             with contextlib.suppress(RunConflictError):
                 await agent.run("go", client=calling(*BUSY_TURNS), store=store, tool_concurrency=2)
 
-    agent = busy_agent(trace)
+    agent = busy_agent(trace, ready if aimed else None)
     async with open_store(url, lease=0.25) as real, trio.open_nursery() as nursery:
         store = Witnessed(real, trace)
         for summary in await real.list(orphaned=True) + await real.list(status="waiting_for_human"):
@@ -220,9 +224,11 @@ async def work_until_killed(url, trace, ready):
 
 async def test_kill_9_loses_no_committed_result_and_repeats_no_unsafe_call(url, tmp_path):
     trace, ready, moments = tmp_path / "trace", tmp_path / "ready", random.Random(9)
-    for _ in range(KILLS):
-        with child(work_until_killed, url, trace, ready):
-            await noted(ready, "ready")
+    aims = [True] * AIMED_KILLS + [False] * KILLS
+    moments.shuffle(aims)
+    for aimed in aims:
+        with child(work_until_killed, url, trace, ready, aimed):
+            await noted(ready, "stalled" if aimed else "ready")
             await trio.sleep(moments.uniform(0, 0.08))
         ready.unlink()
 
@@ -258,5 +264,5 @@ async def test_kill_9_loses_no_committed_result_and_repeats_no_unsafe_call(url, 
                 assert each.result == receipts[run.id, each.tool_call_id][-1]
             else:
                 assert (each.tool_name, each.outcome) == ("unsafe", "rejected")
-    assert outcomes["rejected"] > 0, "no kill landed in mid-call"
-    print(f"{KILLS} kills, {len(runs)} runs, {dict(outcomes)}")
+    assert outcomes["rejected"] >= AIMED_KILLS
+    print(f"{len(aims)} kills, {len(runs)} runs, {dict(outcomes)}")
