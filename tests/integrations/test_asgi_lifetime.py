@@ -156,6 +156,25 @@ async def test_a_step_that_outlasts_shutdown_timeout_is_cancelled(autojump_clock
     assert (job.log, await statuses(store)) == (["started", "cancelled"], ["cancelled"])
 
 
+@pytest.mark.parametrize("cause", ["shutdown_timeout", "lifespan cancelled", "user"])
+async def test_a_cancelled_run_goes_on_after_a_restart_unless_its_user_asked(cause, autojump_clock):
+    app = (job := Job()).app(store := MemoryStore(lease=1000))
+    with trio.CancelScope() as scope:
+        async with app.lifespan():
+            with trio.move_on_after(1):
+                await Chat(in_process(app)).say("Go")
+            if cause == "user":
+                await in_process(app).post("/cancel", json={"threadId": "t"})
+            elif cause == "lifespan cancelled":
+                scope.cancel()
+    assert await statuses(store) == ["cancelled"]
+
+    async with (restarted := job.app(store)).lifespan():
+        reply = await Chat(in_process(restarted)).say()
+    assert reply.outcome == ("cancelled" if cause == "user" else "interrupt")
+    assert job.log == ["started", "cancelled"]
+
+
 async def test_another_process_follows_the_run_through_the_store():
     job, store = Job(), MemoryStore()
     async with serving(job.app(store)) as here, serving(job.app(store)) as there:

@@ -103,8 +103,8 @@ class AgentApp(Starlette):
         """Own the stored runs for the length of the block. Give it to an app that mounts this one.
 
         Leaving the block stops each run at its step's end, and waits for that; after
-        `shutdown_timeout`, or on cancellation, it cancels them. Raises `RuntimeError` outside
-        Trio, or if it is running already.
+        `shutdown_timeout`, or on cancellation, it cancels them. Either way, a request that catches
+        up continues them. Raises `RuntimeError` outside Trio, or if it is running already.
         """
         if not trio.lowlevel.in_trio_task():
             raise RuntimeError(_NEEDS_TRIO)
@@ -165,7 +165,7 @@ class _Endpoints:
         *_, key = await self._admit(request, ThreadInput)
         lives = self.runs.at_work(key)
         for live in lives:
-            live.stream.cancel()
+            live.withdraw()
         for live in lives:
             await live.done.wait()
         return JSONResponse({"cancelled": bool(lives)})

@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import msgspec
@@ -13,6 +13,7 @@ import trio
 from starlette.exceptions import HTTPException
 
 from trio_agent import Event, Run, RunEndedEvent, Store, Stream
+from trio_agent.stores import Commit
 
 from ._view import Json
 
@@ -31,6 +32,33 @@ class Live:
     continued: Run[Any] | None
     stream: Stream[Any] = attrs.field(init=False)
     done: trio.Event = attrs.field(init=False, factory=trio.Event)
+    withdrawn: bool = attrs.field(init=False, default=False)
+
+    def withdraw(self) -> None:
+        """Cancel the run because its user asks, so that nothing continues it."""
+        self.withdrawn = True
+        self.stream.cancel()
+
+
+@attrs.frozen
+class _NotingShutdown:
+    """The store of a run that the lifespan owns, which only its user or a shutdown can cancel.
+
+    It saves which of them did, so that the next process knows whether to continue the run.
+    """
+
+    store: Store
+    live: Live
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.store, name)
+
+    async def commit(self, commit: Commit) -> None:
+        if commit.status == "cancelled" and not self.live.withdrawn:
+            *entries, last = commit.entries
+            ended = msgspec.json.encode(msgspec.json.decode(last) | {"reason": SHUTDOWN})
+            commit = attrs.evolve(commit, entries=[*entries, ended])
+        await self.store.commit(commit)
 
 
 @attrs.frozen
@@ -102,9 +130,9 @@ class Runs:
         if self._count >= self._max_runs:
             problem = f"The server is at its limit of {self._max_runs:,} runs (max_runs)."
             raise HTTPException(503, problem, {"retry-after": "1"})
-        owner = request
+        owner, store = request, self.store
         if self.store is not None and self._nursery is not None:
-            owner = self._nursery
+            owner, store = self._nursery, cast(Store, _NotingShutdown(self.store, live))
         elif self.store is not None and not self._warned:
             self._warned = True
             logger.warning(
@@ -112,14 +140,14 @@ class Runs:
                 "if the app is mounted, give the outer app lifespan=app.lifespan"
             )
         self._count += 1
-        await owner.start(self._drive, thread, opening, live)
+        await owner.start(self._drive, thread, functools.partial(opening, store=store), live)
 
     async def _drive(
         self, thread: str, opening: Opening, live: Live, task_status: trio.TaskStatus[None]
     ) -> None:
         on_event = functools.partial(self._keep, thread) if self.store is None else None
         try:
-            async with opening(store=self.store, on_event=on_event) as live.stream:
+            async with opening(on_event=on_event) as live.stream:
                 self._live.setdefault(thread, []).append(live)
                 if self._stopping:
                     live.stream.stop(SHUTDOWN)
