@@ -3,6 +3,7 @@
 import gc
 import itertools
 import sys
+import weakref
 
 import attrs
 import pytest
@@ -29,7 +30,7 @@ from trio_agent import (
     trim_history,
 )
 from trio_agent._core.history import sendable
-from trio_agent._engine.shaping import _SCRATCH, size_of
+from trio_agent._engine.shaping import size_of
 from trio_agent._engine.window import CLEARED, LEFT_OUT
 from trio_agent.stores import MemoryStore
 from trio_agent.testing import ScriptedClient
@@ -176,19 +177,18 @@ async def test_smaller_retries_are_bounded(retries):
 
 
 async def test_a_hooks_scratch_lasts_for_its_run_and_no_longer():
-    seen = []
+    seen, kept = [], []
 
     def hook(view):
         seen.append(view.scratch.setdefault("first", len(view.messages)))
+        kept.append(weakref.ref(view.scratch.setdefault("cache", set())))
         return view.messages
 
-    gc.collect()
-    before = len(_SCRATCH)
-    await agent_with(hook).run("go", client=Model([[1]]))
+    run = await agent_with(hook).run("go", client=Model([[1]]))
     await agent_with(hook).run("go", client=Model([[1]]), history=chat(1))
     gc.collect()
     assert seen == [1, 1, 3, 3]
-    assert len(_SCRATCH) == before
+    assert (run.status, [cache() for cache in kept]) == ("completed", [None] * 4)
 
 
 # What every strategy keeps

@@ -1,6 +1,6 @@
 """Making any list of messages one that a provider will accept."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence, Set
 
 import attrs
@@ -17,10 +17,12 @@ def with_unique_ids(calls: Sequence[ToolCall], taken: Set[str]) -> list[ToolCall
     So too for an id that could be read as that of a sub-agent's call, `"another call/..."`.
     """
     unique: dict[str, ToolCall] = {}
+    roots: Counter[str] | None = None
     for call in calls:
         call_id, number = valid_text(call.id or ""), len(taken) + len(unique)
-        if "/" in call_id and any(call_id.startswith(f"{other.id}/") for other in calls):
-            call_id = ""
+        if "/" in call_id:
+            roots = roots or Counter((each.id or "").partition("/")[0] for each in calls)
+            call_id = "" if roots[call_id.partition("/")[0]] > 1 else call_id
         while not call_id or call_id in taken or call_id in unique:
             number += 1
             call_id = f"call_{number}"

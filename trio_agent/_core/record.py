@@ -55,12 +55,16 @@ class StepRecord(Struct, eq=False):
     steers: bool = False  # one of its calls has `next_turn_params`
 
 
+_MUTABLE = ("journal", "messages", "call_ids", "inbox", "steps", "notes", "spent", "views")
+
+
 class Record:
     """Everything that is known about a run."""
 
     __slots__ = (
         "active_agent_id", "began", "call_ids", "elapsed", "ended", "inbox", "inherited",
-        "journal", "messages", "notes", "overrides", "owner", "spent", "state", "steps", "unpriced",
+        "journal", "messages", "notes", "overrides", "owner", "spent", "state", "steps",
+        "unpriced", "views",
     )  # fmt: skip
 
     def __init__(self, began: j.Began, inherited: Sequence[Message] = ()) -> None:
@@ -75,6 +79,7 @@ class Record:
         self.state = began.state
         self.spent: list[Usage] = []
         self.unpriced = False
+        self.views: list[Any] = []  # a cache of the steps that can no longer change
         self.elapsed = 0.0
         self.ended: j.Ended | None = None
         self.owner = began.owner
@@ -100,7 +105,7 @@ class Record:
     def fork(self) -> "Record":
         """A copy to continue, which shares all that can no longer change."""
         other = copy.copy(self)
-        for name in ("journal", "messages", "call_ids", "inbox", "steps", "notes", "spent"):
+        for name in _MUTABLE:
             setattr(other, name, getattr(self, name).copy())
         if self.steps:
             calls = {

@@ -14,7 +14,7 @@ from .jsontext import dumps, loads
 from .messages import Message
 from .model import Usage
 from .record import Record
-from .steps import Pause, Step, view_pause, view_step
+from .steps import Pause, Step, view_pause, view_steps
 
 if TYPE_CHECKING:
     from .store import Store
@@ -131,7 +131,7 @@ class Run(Generic[Output_co]):
     @functools.cached_property
     def steps(self) -> tuple[Step, ...]:
         """One step for each reply of the model."""
-        return tuple(view_step(self._record, index) for index in range(len(self._record.steps)))
+        return view_steps(self._record)
 
     @functools.cached_property
     def items(self) -> tuple[Item, ...]:

@@ -116,6 +116,14 @@ def view_step(record: Record, index: int) -> Step:
     )
 
 
+def view_steps(record: Record) -> tuple[Step, ...]:
+    if not record.steps:
+        return ()
+    last = len(record.steps) - 1
+    record.views += [view_step(record, index) for index in range(len(record.views), last)]
+    return (*record.views, view_step(record, last))
+
+
 def _renamed(call: ToolCall, call_id: str) -> ToolCall:
     return call if call.id == call_id else attrs.evolve(call, id=call_id)
 

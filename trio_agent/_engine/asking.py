@@ -8,10 +8,11 @@ from .._core import journal as j
 from .._core.errors import ungroup
 from .._core.model import ModelRequest, ModelResponse
 from .._schema.schema import Schema
+from .deltas import Deltas
 from .execution import Execution
 from .guardrails import Gate, guard_output
 from .intake import accept
-from .requesting import Attempts, Deltas
+from .requesting import Attempts
 from .settings import settings_for
 from .shaping import request_within_window
 

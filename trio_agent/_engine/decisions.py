@@ -21,7 +21,8 @@ from .._tools.checks import check_type
 from .._tools.conclusion import conclude
 from .._tools.context import ToolContext
 from .._tools.definition import Tool
-from .execution import Execution, user_message
+from .execution import Execution
+from .inputs import user_message
 from .intake import parse_arguments, reject_open_calls
 from .settings import settings_for
 from .subagents import SubAgent

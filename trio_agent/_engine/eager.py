@@ -18,7 +18,8 @@ from .asking import ask
 from .execution import Execution
 from .intake import Mistake, check_call
 from .planning import may_need_approval, plan
-from .turn import Report, ToolTurn
+from .reports import Report
+from .turn import ToolTurn
 
 
 def can_be_eager(x: Execution) -> bool:

@@ -1,24 +1,20 @@
 """`Execution`: one run or continuation while it is at work, and what its parts share."""
 
-import traceback
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import trio
 
 from .._core import journal as j
-from .._core.attachments import File, Image
-from .._core.errors import AgentError, ToolCancelled, describe, ungroup
 from .._core.events import Event
-from .._core.jsontext import dumps, valid_text
+from .._core.jsontext import valid_text
 from .._core.messages import Message
 from .._core.model import ModelClient
 from .._core.run import Lineage, RunStatus
 from .._core.sources import Sources
-from .._core.steps import Step
 from .._tools.call import logger
-from .._tools.context import as_json
 from .config import AgentConfig
+from .failures import prevailing
 from .listener import Listener
 from .log import Log
 from .settings import Settings
@@ -39,8 +35,8 @@ class Execution:
     __slots__ = (
         "agent", "agent_id", "answer", "began_at", "client", "deps", "error", "feed",
         "has_yielded", "inputs", "lineage", "listener", "log", "loop_is_over", "opening_events",
-        "parent", "previous_status", "record", "repairs", "root", "run_id", "scope", "seq",
-        "settings", "settings_index", "sources", "state", "step_views", "stop_requested", "watched",
+        "parent", "previous_status", "record", "repairs", "root", "run_id", "scope", "scratch",
+        "seq", "settings", "settings_index", "sources", "state", "stop_requested", "watched",
     )  # fmt: skip
 
     def __init__(
@@ -81,7 +77,7 @@ class Execution:
         self.loop_is_over = False  # though run middleware may still be at work
         self.inputs: dict[str, Any] = {}  # validated arguments that are yet to be run
         self.answer: tuple[int, Any] | None = None  # a step's index, and its parsed output
-        self.step_views: list[Step] = []
+        self.scratch: dict[Any, Any] | None = None  # the history hook's
 
     def follow(self, agent_id: str) -> None:
         """Work as the agent of that id, which a handoff may have changed."""
@@ -147,64 +143,5 @@ class Execution:
             self.scope.cancel()
 
     def fail(self, error: BaseException) -> None:
-        """Note why the run is ending. An interrupt outranks errors, and they a cancellation."""
-        error = ungroup(error)
-        if isinstance(error, ExceptionGroup) and all(
-            isinstance(each, AgentError) for each in error.exceptions
-        ):
-            for each in error.exceptions:
-                self.fail(each)
-            return
-        if isinstance(error, Exception):
-            error = _own_error(error)
-        first = self.error
-        if isinstance(first, AgentError) and isinstance(error, AgentError):
-            add_others(first, [error])
-        elif first is None or _rank(error) > _rank(first):
-            if isinstance(first, AgentError):
-                error.add_note(f"The run had already failed: {describe(first)}")
-            self.error = error
-
-
-def _rank(error: BaseException) -> int:
-    if isinstance(error, trio.Cancelled | ToolCancelled):
-        return 0
-    return 1 if isinstance(error, Exception) else 2
-
-
-def _own_error(error: Exception) -> AgentError:
-    """`error`, unless it is foreign to this run: a callback's, or that of a run inside one."""
-    if isinstance(error, AgentError) and not error.has_run:
-        return error
-    wrapped = AgentError(f"a callback raised {describe(error)}")
-    wrapped.__cause__ = error
-    return wrapped
-
-
-def add_others(first: AgentError, others: Sequence[AgentError]) -> AgentError:
-    for other in others:
-        if other is not first and other not in first.others:
-            first.others += (other,)
-            first.add_note("\nThere was also:\n" + "".join(traceback.format_exception(other)))
-            first.others += tuple(each for each in other.others if each not in first.others)
-    return first
-
-
-def user_message(input: object) -> Message:
-    """Text, images and files, a list of those, a `Message`, or any other value as JSON."""
-    if isinstance(input, str):
-        return Message("user", valid_text(input))
-    if isinstance(input, Message):
-        if input.role != "user":
-            raise ValueError(f"input must be a user's message, not a {input.role!r} one")
-        return Message("user", valid_text(input.text), attachments=tuple(input.attachments))
-    if input is None:
-        raise TypeError("input must be text, an Image, a File, a list of those, or JSON, not None")
-    parts = input if isinstance(input, list | tuple) else [input]
-    if any(isinstance(part, Message) for part in parts):
-        raise TypeError("input is one message: pass earlier ones as history=")
-    attachments = tuple(part for part in parts if isinstance(part, Image | File))
-    if not attachments:
-        return Message("user", dumps(as_json(input, "input")))
-    texts = [user_message(part).text for part in parts if not isinstance(part, Image | File)]
-    return Message("user", "\n".join(texts), attachments=attachments)
+        """Note why the run is ending."""
+        self.error = prevailing(self.error, error)

@@ -17,8 +17,8 @@ from .._core.messages import Message
 from .._core.model import ModelResponse
 from .._tools.callbacks import invoke
 from .._tools.checks import check_type
+from .deltas import Deltas
 from .execution import Execution
-from .requesting import Deltas
 from .settings import view_turn
 
 

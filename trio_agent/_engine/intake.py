@@ -13,7 +13,8 @@ from .._core.messages import ToolCall
 from .._core.model import ModelResponse
 from .._schema.schema import Invalid
 from .config import Limits
-from .execution import Execution, add_others
+from .execution import Execution
+from .failures import add_others
 from .requesting import Attempts
 from .settings import Settings
 
@@ -89,20 +90,24 @@ def parse_arguments(text: str, limits: Limits) -> tuple[str, dict[str, Any]]:
     if len(text) > most or (not text.isascii() and len(text.encode(errors="surrogatepass")) > most):
         raise Invalid(f"they are over the limit of {most:,} bytes (max_argument_bytes)")
     text = valid_json_text(text)
-    too_deep = f"they nest more than {limits.max_argument_depth} levels deep (max_argument_depth)"
     try:
         value = loads(text) if text and not text.isspace() else None
     except ValueError as error:
         if "too deeply" in str(error):
-            raise Invalid(too_deep) from None
+            raise _too_deep(limits) from None
         raise Invalid(f"they are not valid JSON ({error}): {shorten(text, 200)}") from None
     if value is None:
         return "{}", {}
     if type(value) is not dict:
         raise Invalid(f"they must be a JSON object, not {shorten(text, 200)}")
     if deeper_than(limits.max_argument_depth, value, text):
-        raise Invalid(too_deep)
+        raise _too_deep(limits)
     return text, value
+
+
+def _too_deep(limits: Limits) -> Invalid:
+    most = limits.max_argument_depth
+    return Invalid(f"they nest more than {most} levels deep (max_argument_depth)")
 
 
 def write_mistake(x: Execution, mistake: SchemaValidationError) -> None:

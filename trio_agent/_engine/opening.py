@@ -26,7 +26,8 @@ from .._tools.checks import check_type
 from .._tools.context import as_json
 from .config import AgentConfig, AgentOptions
 from .decisions import decide, gather
-from .execution import Execution, user_message
+from .execution import Execution
+from .inputs import user_message
 from .listener import Listener, OnEvent
 from .log import Log, StoredLog, use_store
 from .resuming import mark_resumed, prompt_again

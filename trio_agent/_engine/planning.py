@@ -9,7 +9,8 @@ from .._tools.callbacks import invoke
 from .._tools.conclusion import conclude
 from .._tools.context import ToolContext
 from .._tools.definition import Tool
-from .execution import Execution, add_others
+from .execution import Execution
+from .failures import add_others
 from .intake import Mistake, check_call, write_mistake
 from .settings import settings_for
 

@@ -1,6 +1,5 @@
 """The history hook: it shapes what each request carries, while the journal keeps everything."""
 
-import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -16,14 +15,11 @@ from .._schema.values import to_json
 from .._tools.callbacks import MaybeAwaitable, invoke
 from .._tools.context import as_json
 from .execution import Execution
-from .log import Log
 from .requesting import Attempts
 
 # What a message and an attachment are taken to cost, in bytes of text.
 FRAMING = 16
 ATTACHMENT = 6000
-
-_SCRATCH = weakref.WeakKeyDictionary[Log, dict[Any, Any]]()
 
 
 class Sendable(tuple[Message, ...]):
@@ -60,7 +56,9 @@ class HistoryView:
     @property
     def scratch(self) -> dict[Any, Any]:
         """A place for the hook's caches. It starts empty in each run and each continuation."""
-        return _SCRATCH.setdefault(self._x.log, {})
+        if self._x.scratch is None:
+            self._x.scratch = {}
+        return self._x.scratch
 
     @property
     def last_usage(self) -> Usage | None:

@@ -8,7 +8,7 @@ import attrs
 from .._core.errors import AgentError
 from .._core.jsontext import valid_text
 from .._core.model import Usage
-from .._core.steps import Step, view_step
+from .._core.steps import Step, view_steps
 from .._tools.callbacks import MaybeAwaitable, invoke
 from .._tools.checks import check_count, check_seconds, check_type
 
@@ -97,10 +97,7 @@ def max_cost(dollars: float) -> StopCondition:
 
 
 async def own_stop_reason(x: "Execution") -> str | None:
-    # The last step that was looked at may have been open then.
-    first = max(len(x.step_views) - 1, 0)
-    x.step_views[first:] = [view_step(x.record, i) for i in range(first, len(x.record.steps))]
-    progress = _progress(x, tuple(x.step_views))
+    progress = _progress(x, view_steps(x.record))
     for condition in x.root.stop_when:
         if reason := await invoke(condition, progress):
             return valid_text(reason) if isinstance(reason, str) else "stop_condition"

@@ -12,8 +12,9 @@ from .._core.items import Item
 from .._core.jsontext import valid_text
 from .._core.run import Output_co, Run
 from .._tools.checks import check_type
-from .execution import Execution, user_message
+from .execution import Execution
 from .feed import Feed, Reader
+from .inputs import user_message
 from .lifecycle import execute
 
 

@@ -12,7 +12,8 @@ from .._core.run import Run
 from .._tools.call import Suspended
 from .._tools.context import ToolContext
 from .config import AgentConfig
-from .execution import Execution, user_message
+from .execution import Execution
+from .inputs import user_message
 from .lifecycle import execute
 from .listener import Listener
 from .log import NestedLog

@@ -8,20 +8,18 @@ a result and its report.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import trio
 
-from .._core import events as e, journal as j
+from .._core import journal as j
 from .._core.errors import AgentError, ToolCancelled, raise_as_it_was, ungroup
 from .._tools.call import Call, Suspended, logger
 from .._tools.conclusion import conclude
 from .._tools.signal import Reason
-from .execution import Execution, add_others
-
-# A call "ended" with its journal entry, or with `None` if it never started.
-Kind = Literal["started", "progress", "ended"]
-Report = tuple[Kind, Call, Any]
+from .execution import Execution
+from .failures import add_others
+from .reports import Kind, Report, announce
 
 
 class ToolTurn:
@@ -214,29 +212,7 @@ class ToolTurn:
             x.log.write(value)
             x.log.save_soon()
         if x.watched:
-            self._emit(kind, call, value)
-
-    def _emit(self, kind: str, call: Call, value: Any) -> None:
-        x, tool_call = self._x, call.context.tool_call
-        about = (call.context.step_index, tool_call.id, tool_call.name)
-        if not call.announced:
-            if isinstance(value, j.CallWaits):
-                return
-            call.announced = True
-            x.emit(e.ToolStartedEvent, *about, tool_call)
-        if kind == "progress":
-            x.emit(e.ToolPreliminaryResultEvent, *about, value)
-        elif isinstance(value, j.CallWaits):
-            x.emit(e.ToolCancelledEvent, *about, "paused")
-        elif kind == "ended":
-            if value.outcome == "completed":
-                x.emit(e.ToolCompletedEvent, *about, value.result)
-            elif value.outcome == "failed" or call.context.signal._reason == "timeout":
-                x.emit(e.ToolFailedEvent, *about, value.outcome, value.error)
-            else:
-                x.emit(e.ToolCancelledEvent, *about, value.outcome)
-            if x.feed is not None:
-                x.feed.catch_up(x)
+            announce(x, kind, call, value)
 
     def _outcome(self) -> BaseException:
         interruption = self._interruption
