@@ -80,3 +80,11 @@ async def test_unsaved_results_survive_several_tries_while_the_store_is_down(aut
         run = (await failure(agent.continue_run(run, client=client, store=store), StoreError)).run
     run = await agent.continue_run(run, client=client, store=store)
     assert (run.output, told(run), log.count("pay started")) == ("done", ["pay"], 1)
+
+
+async def test_a_repeated_request_leaves_the_pause_of_its_conversation_alone():
+    agent = create_agent(id="a", tools=[sleeper("t", require_approval=True)])
+    options = {"client": ScriptedClient(calls("t"), "done"), "store": MemoryStore()}
+    await agent.run("go", conversation="c", run_id="r", **options)
+    await failure(agent.run("go", conversation="c", run_id="r", **options), RunConflictError)
+    assert (await agent.continue_run("r", approvals=["c1"], **options)).output == "done"

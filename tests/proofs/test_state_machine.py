@@ -4,6 +4,7 @@ For a longer search, set TRIO_AGENT_CASES to the number of cases and TRIO_AGENT_
 """
 
 import functools
+import json
 import math
 import os
 import sys
@@ -146,8 +147,15 @@ class Runs(stateful.RuleBasedStateMachine):
             with pytest.raises(RunConflictError):
                 await self.continue_run(last.before, **last.decisions)
 
-        if last.before is not None and last.run is not None:
+        if last.before is not None and last.run is not None and self.has_moved_on(last.before):
             self.changes_nothing(refused)
+
+    def has_moved_on(self, run):
+        """It has not if the store refused the continuation's claim, since then nobody won."""
+        if self.world.store is None:
+            return True
+        stored = self.world.store._runs.get(run.id)
+        return bool(stored) and len(stored.entries) > len(json.loads(run.to_json())["journal"])
 
     def continue_run(self, run, **decisions):
         world = self.world

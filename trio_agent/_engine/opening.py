@@ -99,8 +99,14 @@ async def _supersede(last: StoredJournal, began: j.Began, store: Store) -> tuple
 
     Returns its id and length, for `Commit.after`.
     """
+    if last.held:
+        raise RunConflictError(
+            f"run {last.run_id} is at work in conversation {began.conversation!r}: wait for its end"
+        )
     length, entry = len(last.entries), j.decode(last.entries[-1], j.Entry)
-    if not last.held and (not isinstance(entry, j.Ended) or entry.status == "waiting_for_human"):
+    if not isinstance(entry, j.Ended) or entry.status == "waiting_for_human":
+        if await use_store(store, store.read, began.run_id) is not None:
+            raise RunConflictError(f"run {began.run_id} exists already")  # so it follows nothing
         elapsed = Record.replay(j.decode_entries(last.entries)).elapsed
         end = encode(j.Ended("stopped", began.at, elapsed, "superseded"))
         commit = Commit(last.run_id, began.owner, length, [end], RunStatus.STOPPED, claim=True)
