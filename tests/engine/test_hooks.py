@@ -9,6 +9,7 @@ from tests.scripts import calls, failure, run_calls, sleeper, told
 from trio_agent import (
     AgentError,
     GuardrailError,
+    ModelError,
     ModelResponse,
     Run,
     RunConflictError,
@@ -232,3 +233,15 @@ async def test_a_message_that_awaits_its_check_does_not_hide_the_reply_before_it
         stream.send("more")
         events = [event async for event in stream.events()]
     assert [e.response.text for e in events if e.type == "model.completed"] == ["abc", "abc"]
+
+
+async def test_a_refusal_and_a_failed_request_at_one_moment_are_one_error_with_both():
+    async def refuse(text):
+        try:
+            await trio.sleep_forever()
+        finally:
+            raise GuardrailError("no")
+
+    agent = create_agent(id="a", parallel_guardrails=[refuse])
+    error = await failure(agent.run("go", client=ScriptedClient(ModelError("down"))))
+    assert {type(each) for each in (error, *error.others)} == {GuardrailError, ModelError}

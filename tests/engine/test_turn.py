@@ -5,7 +5,14 @@ import trio
 import trio.testing
 
 from tests.scripts import calls, failure, outcomes, pending, run_calls, sleeper, told, types
-from trio_agent import ModelResponse, ToolError, ToolFailedError, create_agent, define_tool
+from trio_agent import (
+    ModelResponse,
+    ToolCancelled,
+    ToolError,
+    ToolFailedError,
+    create_agent,
+    define_tool,
+)
 from trio_agent.stores import MemoryStore
 from trio_agent.testing import ScriptedClient
 
@@ -174,3 +181,19 @@ async def test_tool_errors_from_several_child_tasks_all_go_to_the_model():
             nursery.start_soon(refuse, "b")
 
     assert told(await run_calls(define_tool(id="t", execute=fan_out))) in (["a; b"], ["b; a"])
+
+
+async def test_an_interrupt_outranks_an_earlier_error_and_mentions_it(autojump_clock):
+    async def interrupted_in_cleanup(input):
+        try:
+            await trio.sleep_forever()
+        finally:
+            raise KeyboardInterrupt
+
+    tools = define_tool(id="a", execute=interrupted_in_cleanup), sleeper("b", 1, OSError("disk"))
+    interrupt = await failure(run_calls(*tools, tool_concurrency=2), KeyboardInterrupt)
+    assert "disk" in interrupt.__notes__[0]
+
+
+async def test_a_tool_cannot_end_its_call_by_raising_tool_cancelled_itself():
+    await failure(run_calls(sleeper("t", 0, ToolCancelled())), ToolFailedError, "not by the signal")
