@@ -83,6 +83,18 @@ async def in_trios_thread(tmp_path):
     await trio.to_thread.run_sync(time.sleep, 0.02)
 
 
+async def on_a_limiter_of_its_own(tmp_path):
+    await trio.to_thread.run_sync(time.sleep, 0.02, limiter=trio.CapacityLimiter(1))
+
+
+async def in_a_generators_process(tmp_path):
+    async def execute(input):
+        await trio.run_process(["sleep", "0.02"])
+        yield Final("slept")
+
+    await call_tool(define_tool(id="t", execute=execute))
+
+
 async def in_a_store(tmp_path):
     async with open_store(f"sqlite:///{tmp_path}/runs.db") as store:
         await create_agent(id="a").run("hi", client=ScriptedClient("done"), store=store)
@@ -95,7 +107,17 @@ async def outside(tmp_path):
         await done.wait()
 
 
-@pytest.mark.parametrize("work", [in_a_tool, in_trios_thread, in_a_store, outside])
+@pytest.mark.parametrize(
+    "work",
+    [
+        in_a_tool,
+        in_trios_thread,
+        on_a_limiter_of_its_own,
+        in_a_generators_process,
+        in_a_store,
+        outside,
+    ],
+)
 def test_the_clock_does_not_jump_during_real_work_and_does_afterwards(work, tmp_path):
     async def main():
         with trio.fail_after(600):

@@ -1,6 +1,7 @@
 """Virtual time, and one seed for all that would differ between two runs."""
 
 import contextlib
+import inspect
 import random
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
@@ -19,6 +20,7 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _EPOCH = 1_735_689_600.0  # the start of 2025
+_REAL_WAITS = [inspect.unwrap(fn).__code__ for fn in (trio.to_thread.run_sync, trio.Process.wait)]
 
 
 def seeded_clock(seed: int = 0) -> "MockClock":
@@ -57,7 +59,7 @@ def run_seeded(fn: Callable[[*Args], Awaitable[T]], *args: *Args, seed: int = 0)
 def real_time() -> AbstractContextManager[None]:
     """Make a mock clock wait, for a `with` block that talks to something outside this `trio.run`.
 
-    Tools' threads and processes, stores, and threads on Trio's default limiter need no help.
+    Tools' threads and processes, stores, `trio.to_thread` and `trio.run_process` need no help.
     """
     return current_sources().real_work()
 
@@ -69,7 +71,8 @@ class _SeededSources(Sources, trio.abc.Instrument):
         self._random = random.Random(f"sources {seed}")
         self._restore_scheduler = seed_scheduler(seed)
         self._threads = trio.to_thread.current_default_thread_limiter()
-        self._has_threads = False
+        self._waiters: set[trio.lowlevel.Task] = set()
+        self._has_work = False
         self._busy_since = self._real_seconds = 0.0
 
     def now(self) -> float:
@@ -102,9 +105,20 @@ class _SeededSources(Sources, trio.abc.Instrument):
             self._real_seconds += clock.current_time() - self._busy_since
 
     def after_task_step(self, task: trio.lowlevel.Task) -> None:
-        if bool(self._threads.borrowed_tokens) != self._has_threads:
-            self._has_threads = not self._has_threads
-            self._count(+1 if self._has_threads else -1)
+        if _waits_for_real_work(task):
+            self._waiters.add(task)
+        else:
+            self._waiters.discard(task)
+        # The limiter also shows threads that were abandoned, for which no task waits.
+        if bool(self._waiters or self._threads.borrowed_tokens) != self._has_work:
+            self._has_work = not self._has_work
+            self._count(+1 if self._has_work else -1)
 
     def after_run(self) -> None:
         self._restore_scheduler()
+
+
+def _waits_for_real_work(task: trio.lowlevel.Task) -> bool:
+    if getattr(task.coro, "cr_frame", None) is None:  # it has ended
+        return False
+    return any(frame.f_code in _REAL_WAITS for frame, _ in task.iter_await_frames())
