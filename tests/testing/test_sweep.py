@@ -1,4 +1,5 @@
 import inspect
+import threading
 import time
 from functools import partial
 
@@ -122,6 +123,21 @@ def test_a_scenario_with_threads_is_swept_without_a_false_timeout():
 
     assert sweep_cancellation(scenario, seeds=[0], patience=0.001) > 5
     assert len(reached) == 3
+
+
+def test_a_leak_in_a_thread_is_not_blamed_on_the_beginning():
+    held = []
+
+    def leaky(input, context):
+        held.append(1)
+        context.signal.on_cancel((cancelled := threading.Event()).set)
+        if checked and cancelled.wait(60):
+            return
+        held.pop()
+
+    checked = []
+    with pytest.raises(AssertionError, match="in a tool's thread"):
+        sweep_tool(define_tool(id="t", execute=leaky), check=lambda: checked.append(1) or not held)
 
 
 def test_the_runs_of_a_sweep_can_share_a_store():

@@ -182,7 +182,8 @@ class _Trial(trio.abc.Instrument):
         # The scenario's own await says least, so it comes last.
         tasks = sorted(self._raised, key=lambda task: task is self._root)
         places = [line for task in tasks for line in self._raised[task]] or self._waiting
-        where = "".join(dict.fromkeys(places)) or " as it began"
+        nowhere = " at no await of yours, as in a tool's thread" if self._moment else " as it began"
+        where = "".join(dict.fromkeys(places)) or nowhere
         return AssertionError(f"after a cancellation{where}\n{what}\n{repeat}")
 
 
