@@ -119,6 +119,17 @@ async def test_a_tool_error_goes_to_the_model():
     assert (result.outcome, result.error) == ("failed", "try a smaller number")
 
 
+async def test_a_tool_error_goes_to_the_model_though_its_cause_cannot_cross():
+    def refuse(input):
+        try:
+            raise OSError(threading.Lock())
+        except OSError as error:
+            raise ToolError("try again later") from error
+
+    result = await call_tool(isolated(refuse))
+    assert (result.outcome, result.error) == ("failed", "try again later")
+
+
 def _raise(error):
     raise error
 

@@ -1,5 +1,6 @@
 """The program at the other end of `isolation.py`: a call on stdin, its outcome on stdout."""
 
+import contextlib
 import io
 import os
 import pickle
@@ -37,10 +38,15 @@ def _work(job: bytes) -> bytes:
         from tblib import pickling_support  # type: ignore[import-untyped]
 
         pickling_support.install(error)  # for its traceback, cause and attributes
-        try:
+        with contextlib.suppress(Exception):
             return _answer(None, error, classes)
-        except Exception:
-            return _answer(None, RuntimeError(f"{type(error).__name__}: {error}"), classes)
+        # A cause that cannot be pickled must not change the error's type, which may be `ToolError`.
+        if (cause := error.__cause__ or error.__context__) is not None:
+            error.add_note(f"It followed {cause!r}")
+            error.__cause__ = error.__context__ = None
+            with contextlib.suppress(Exception):
+                return _answer(None, error, classes)
+        return _answer(None, RuntimeError(f"{type(error).__name__}: {error}"), classes)
 
 
 def _answer(value: Any, error: Exception | None, classes: list[type]) -> bytes:
