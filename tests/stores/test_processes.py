@@ -129,8 +129,13 @@ async def test_an_owner_frozen_past_its_lease_can_write_nothing(url, tmp_path):
     async with open_store(url) as store:
         with child(own_until_fenced, url, trace) as owner:
             await noted(trace, "started")
-            await freeze_between_transactions(owner.pid, url)
-            await until(lambda: store.list(orphaned=True))
+
+            async def frozen_until_orphaned():
+                # Each time, since the kernel thaws a process group whose shell has exited.
+                await freeze_between_transactions(owner.pid, url)
+                return await store.list(orphaned=True)
+
+            await until(frozen_until_orphaned)
             agent = agent_with(counted("wait", ran))
             run = await agent.continue_run("r", client=calling("wait"), store=store)
             os.kill(owner.pid, signal.SIGCONT)
