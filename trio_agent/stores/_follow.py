@@ -12,7 +12,8 @@ from .._core.messages import Message
 from .._core.record import Record
 from .._core.run import Run, RunStatus
 from .._core.store import Store, open_run
-from ._rules import check_count, check_seconds
+from .._tools.checks import check_count
+from ._rules import check_finite_seconds
 
 
 @attrs.frozen(eq=False)
@@ -54,8 +55,8 @@ def follow_run(
     Iterating raises `LookupError` if the run does not exist or is deleted, `ValueError` if it is
     shorter than `start`, and `StoreError`. A cancelled wait loses nothing: iterate again to go on.
     """
-    check_count("start", start)
-    return _Follower(store, run_id, start, check_seconds("interval", interval), past_pauses)
+    check_count("start", start, least=0)
+    return _Follower(store, run_id, start, check_finite_seconds("interval", interval), past_pauses)
 
 
 @attrs.define

@@ -13,7 +13,8 @@ import trio
 from .._core.run import RunStatus
 from .._core.sources import current_sources
 from .._core.store import Commit, RunSummary, Store, StoredJournal
-from ._rules import check_count, check_seconds, check_status, check_text, conflict, labels
+from .._tools.checks import check_count
+from ._rules import check_finite_seconds, check_status, check_text, conflict, labels
 
 
 @attrs.define(eq=False)
@@ -55,8 +56,8 @@ class MemoryStore(Store):
     """
 
     def __init__(self, lease: float = 30, timeout: float = 10) -> None:
-        self.lease = check_seconds("lease", lease)
-        self.timeout = check_seconds("timeout", timeout)
+        self.lease = check_finite_seconds("lease", lease)
+        self.timeout = check_finite_seconds("timeout", timeout)
         self._runs: dict[str, _Kept] = {}
         self._conversations: dict[str, list[_Kept]] = {}
         self._numbers = itertools.count(1)
@@ -104,7 +105,7 @@ class MemoryStore(Store):
 
     async def read(self, run_id: str, start: int = 0) -> StoredJournal | None:
         await trio.lowlevel.checkpoint()
-        check_count("start", start)
+        check_count("start", start, least=0)
         with self._lock:
             run = self._runs.get(check_text("run_id", run_id))
             return None if run is None else run.journal(start)
@@ -128,7 +129,7 @@ class MemoryStore(Store):
         await trio.lowlevel.checkpoint()
         status = None if status is None else check_status(status)
         agent_id = None if agent_id is None else check_text("agent_id", agent_id)
-        limit = None if limit is None else check_count("limit", limit)
+        limit = None if limit is None else check_count("limit", limit, least=0)
         wanted, now = labels(metadata), current_sources().now()
         with self._lock:
             matches = (

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from .._core.store import Store
-from ._rules import check_seconds, check_text
+from ._rules import check_finite_seconds, check_text
 from ._sql import Database, SqlStore
 
 
@@ -27,8 +27,8 @@ async def open_store(
     `StoreError` if the database cannot be opened or has a newer format. Leaving the block closes
     the store, even under cancellation, and waits at most two seconds for a database that hangs.
     """
-    check_seconds("lease", lease)
-    check_seconds("timeout", timeout)
+    check_finite_seconds("lease", lease)
+    check_finite_seconds("timeout", timeout)
     store = SqlStore(_database(check_text("url", url), timeout, create), lease, timeout)
     try:
         await store.prepare()

@@ -13,7 +13,8 @@ from .._core.model import ModelClient
 from .._core.run import RunStatus
 from .._core.store import Commit, RunSummary, Store, open_run
 from .._engine.agent import Agent
-from ._rules import check_count, check_seconds
+from .._tools.checks import check_count
+from ._rules import check_finite_seconds
 
 _LOG = logging.getLogger("trio_agent.stores")
 _LONGEST_BACKOFF = 64  # intervals
@@ -46,7 +47,7 @@ async def recover_runs(
     """
     by_id = _by_id([agents] if isinstance(agents, Agent) else agents)
     slots = trio.Semaphore(check_count("concurrency", concurrency, least=1))
-    pause = store.lease / 3 if interval is None else check_seconds("interval", interval)
+    pause = store.lease / 3 if interval is None else check_finite_seconds("interval", interval)
     busy: set[str] = set()
     setbacks: dict[str, tuple[int, float]] = {}  # intervals waited last, and when that wait ends
 

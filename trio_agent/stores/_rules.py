@@ -9,27 +9,17 @@ from typing import Any
 from .._core.errors import RunConflictError
 from .._core.run import RunStatus
 from .._core.store import Commit
+from .._tools.checks import check_seconds, check_type
 
 
-def check_seconds(name: str, value: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be a positive, finite number of seconds, not {value}")
+def check_finite_seconds(name: str, value: float) -> float:
+    if check_seconds(name, value) == math.inf:
+        raise ValueError(f"{name} must be a finite number of seconds, not {value}")
     return value
 
 
 def check_text(name: str, value: str) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{name} must be a str, not {type(value).__name__}")
-    return value
-
-
-def check_count(name: str, value: int, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
+    check_type(name, value, str, "a str")
     return value
 
 

@@ -14,7 +14,8 @@ from .._core.errors import StoreError
 from .._core.run import RunStatus
 from .._core.sources import current_sources
 from .._core.store import Commit, RunSummary, Store, StoredJournal
-from ._rules import check_count, check_status, check_text, conflict, labels
+from .._tools.checks import check_count
+from ._rules import check_status, check_text, conflict, labels
 from ._tables import SEPARATOR, Dialect, Row, held, key
 from ._threads import Job, Workers, finish
 
@@ -110,7 +111,7 @@ class SqlStore(Store):
         return rows
 
     async def read(self, run_id: str, start: int = 0) -> StoredJournal | None:
-        check_count("start", start)
+        check_count("start", start, least=0)
         found = await self._journals("id", check_text("run_id", run_id), start)
         return found[0] if found else None
 
@@ -163,7 +164,7 @@ class SqlStore(Store):
             SELECT r.about, r.status, r.created_at, r.updated_at, {orphan}, r.number FROM {tables}
             WHERE {" AND ".join([*tests, f"{order} < :before"])}
             ORDER BY {order} DESC LIMIT :page"""
-        limit = None if limit is None else check_count("limit", limit)
+        limit = None if limit is None else check_count("limit", limit, least=0)
         before = 2**63 - 1 if after is None else after.number
         found: list[RunSummary] = []
         while True:
