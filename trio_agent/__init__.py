@@ -63,6 +63,8 @@ from ._core.messages import (
     ToolCall as ToolCall,
 )
 from ._core.model import (
+    Citation as Citation,
+    HostedCall as HostedCall,
     ModelClient as ModelClient,
     ModelRequest as ModelRequest,
     ModelResponse as ModelResponse,

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from .attachments import File, Image
+from .attachments import Attachment, read_attachment
 from .messages import Message
 from .model import ModelResponse, Usage
 
@@ -139,7 +139,7 @@ class CallEnded(_Entry, frozen=True, tag="call_ended"):
     error: str | None = None
     told: bool = True
     told_instead: str | None = None  # where `error` quotes what the model must not see
-    attachments: tuple[Image | File, ...] = ()
+    attachments: tuple[Attachment, ...] = ()
     progress: tuple[tuple[float, Any], ...] = ()
     progress_dropped: int = 0
     max_chars: int = 200_000
@@ -207,7 +207,9 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-_decoder = functools.cache(msgspec.json.Decoder)
+@functools.cache
+def _decoder(shape: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(shape, dec_hook=lambda _type, stored: read_attachment(stored))
 
 
 def check_format(document: str | bytes) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import attrs
 
-from .attachments import File, Image
+from .attachments import Attachment
 from .jsontext import dumps, loads
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = attrs.field(default=(), converter=as_calls)
     tool_call_id: str | None = None
     is_error: bool = False
-    attachments: tuple[Image | File, ...] = ()
+    attachments: tuple[Attachment, ...] = ()
     native: Native | None = None
     _memo: Any = attrs.field(default=(None, None), init=False, eq=False, repr=False)
 

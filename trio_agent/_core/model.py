@@ -61,47 +61,106 @@ class ToolSpec(Protocol):
 
 @attrs.frozen
 class ModelRequest:
-    """One request to a model. A `None` leaves the choice to the client or the provider.
-
-    `tool_choice` is `"auto"`, `"none"`, `"required"` or a tool's id. `output_schema` is a JSON
-    Schema. A streaming client passes each call to `on_tool_call`, if there is one, in order and
-    as soon as its arguments are whole.
-    """
+    """One request to a model. A `None` leaves the choice to the client or the provider."""
 
     model: str | None = None
+    """The model's name."""
     instructions: str | None = None
+    """The system prompt."""
     messages: Sequence[Message] = ()
+    """The conversation so far."""
     tools: Sequence[ToolSpec] = ()
+    """The tools that the model may call."""
     temperature: float | None = None
+    """The sampling temperature."""
     max_output_tokens: int | None = None
+    """The most tokens that the reply may have."""
     top_p: float | None = None
+    """The nucleus sampling threshold."""
     tool_choice: str | None = None
+    """`"auto"`, `"none"`, `"required"` or a tool's id."""
     reasoning_effort: str | None = None
+    """How much the model should reason, such as `"low"` or `"high"`."""
     output_schema: Mapping[str, Any] | None = None
+    """A JSON Schema for the answer."""
     on_tool_call: Callable[[ToolCall], None] | None = attrs.field(
         default=None, eq=False, repr=False
     )
+    """A streaming client passes each call to this, in order, once its arguments are complete."""
+    parallel_tool_calls: bool | None = None
+    """Whether one reply may make several calls."""
+    stop: Sequence[str] = ()
+    """Texts that end the reply when the model writes one."""
+    seed: int | None = None
+    """A seed for providers that can sample repeatably."""
+    extra_body: Mapping[str, Any] | None = attrs.field(default=None, repr=False)
+    """JSON that is laid over the request's body, after the client's own `extra_body`."""
+    on_tool_arguments: Callable[[str, str, str], None] | None = attrs.field(
+        default=None, eq=False, repr=False
+    )
+    """A streaming client passes this a call's id, its name and each piece of its arguments."""
+
+
+@attrs.frozen
+class HostedCall:
+    """A call that the provider ran by itself, such as a web search."""
+
+    id: str
+    """The provider's id for the call."""
+    name: str
+    """The provider's name for the tool, such as `web_search`."""
+    input: Any = None
+    """What the tool was given, as JSON values."""
+    output: Any = None
+    """What the tool gave, as JSON values, if the provider shows it."""
+
+
+@attrs.frozen
+class Citation:
+    """A source that the provider names for a reply's text."""
+
+    url: str | None = None
+    """Where the source is."""
+    title: str | None = None
+    """The source's title or file name."""
+    quote: str | None = None
+    """The passage of the source that is cited."""
+    start: int | None = None
+    """Where the supported part of the reply's text starts, in characters."""
+    end: int | None = None
+    """Where that part ends."""
 
 
 @attrs.frozen
 class ModelResponse:
-    """A model's reply.
-
-    `finish_reason` is `stop`, `tool_calls`, `length`, `content_filter`, `refusal`, or `None` if
-    the provider gave none. `response_meta` holds JSON values.
-    """
+    """A model's reply."""
 
     text: str = ""
+    """What the model wrote."""
     tool_calls: tuple[ToolCall, ...] = attrs.field(default=(), converter=as_calls)
+    """The calls that it wants the application to run."""
     usage: Usage = NO_USAGE
+    """What the request cost."""
     finish_reason: str | None = None
+    """`stop`, `tool_calls`, `length`, `content_filter`, `refusal`, or `None` if none was given."""
     reasoning: str = ""
+    """The model's reasoning, as far as its provider shows it."""
     model: str | None = None
+    """The model that replied."""
     provider: str | None = None
+    """The provider that served it."""
     request_id: str | None = None
+    """The id to quote to the provider's support."""
     native_response_id: str | None = None
+    """The provider's id for the reply."""
     response_meta: dict[str, Any] | None = None
+    """Whatever else the provider reported, as JSON values."""
     native: Native | None = None
+    """The reply as the provider wrote it, for sending back to that provider."""
+    hosted_calls: tuple[HostedCall, ...] = ()
+    """The calls that the provider ran by itself while it made this reply."""
+    citations: tuple[Citation, ...] = ()
+    """The sources that the provider names for `text`."""
 
 
 class Sink(Protocol):

@@ -14,6 +14,7 @@ import attrs
 import msgspec
 import trio
 
+from .._core.attachments import read_attachment
 from .._core.errors import ContextWindowError, ModelError
 from .._core.jsontext import dumps, encode, loads, shorten
 from .._core.messages import Message, ToolCall
@@ -53,6 +54,9 @@ class _Exchange(msgspec.Struct, omit_defaults=True, kw_only=True):
 class _File(msgspec.Struct):
     format: Literal[1]
     exchanges: list[_Exchange]
+
+
+_read_file = msgspec.json.Decoder(_File, dec_hook=lambda _, stored: read_attachment(stored)).decode
 
 
 @attrs.frozen
@@ -214,7 +218,7 @@ class ReplayClient:
         self._redactor = _Redactor(secrets)
         self._unused: list[tuple[_Asked, _Exchange]] = []
         try:
-            for exchange in msgspec.json.decode(Path(path).read_bytes(), type=_File).exchanges:
+            for exchange in _read_file(Path(path).read_bytes()).exchanges:
                 before = _NOTHING if exchange.follows is None else self._unused[exchange.follows][0]
                 settings = before.settings | exchange.settings
                 asked = _Asked(settings, before.messages + exchange.messages)

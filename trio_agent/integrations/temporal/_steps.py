@@ -246,7 +246,12 @@ def _metadata(order: Order) -> dict[str, Any]:
 def _input(start: Start) -> object:
     if not start.attachments:
         return start.input
-    return [*start.input, *msgspec.convert(start.attachments, list[Image | File])]
+    return [*start.input, *map(_attachment, start.attachments)]
+
+
+def _attachment(stored: dict[str, Any]) -> Image | File:
+    attachment: Image | File = msgspec.convert(stored, Image if stored["type"] == "image" else File)
+    return attachment
 
 
 def _were_made(given: Decisions, after_pause: Sequence[bytes]) -> bool:
