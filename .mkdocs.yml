@@ -17,6 +17,7 @@ nav:
       - cancellation.md
       - testing.md
       - providers.md
+      - requests.md
       - history.md
       - teams.md
       - hooks.md
