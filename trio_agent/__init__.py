@@ -116,5 +116,6 @@ from ._engine.stream import Stream as Stream
 from ._tools.context import ToolContext as ToolContext
 from ._tools.decorator import tool as tool
 from ._tools.definition import Final as Final, Tool as Tool, define_tool as define_tool
+from ._tools.process import open_process as open_process
 from ._tools.signal import CancelSignal as CancelSignal
 from ._tools.threads import tool_thread_limiter as tool_thread_limiter

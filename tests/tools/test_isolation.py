@@ -160,7 +160,7 @@ def test_a_context_parameter_is_refused_at_definition():
 
 
 SCRIPT = """
-import os, pathlib, sys, trio
+import os, trio
 from trio_agent import tool
 from trio_agent.testing import call_tool
 
@@ -168,15 +168,11 @@ def helper():
     return 42
 
 @tool(isolation="process")
-def work(spin: bool):
-    if spin:
-        pathlib.Path("pid").write_text(f"{os.getpid()}\\n")
-        while True:
-            pass
+def work():
     return helper()
 
 print("started")
-print(trio.run(call_tool, work, {"spin": "spin" in sys.argv}).result)
+print(trio.run(call_tool, work).result)
 try:
     os.waitpid(-1, os.WNOHANG)
 except ChildProcessError:
@@ -188,15 +184,3 @@ def test_a_script_needs_no_main_guard_and_is_left_with_no_children(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True)
     assert (done.stdout, done.stderr) == (b"started\n42\nno children\n", b"")
-
-
-async def test_a_worker_ends_when_its_parent_is_killed(tmp_path):
-    parent = await trio.lowlevel.open_process([sys.executable, "-c", SCRIPT, "spin"], cwd=tmp_path)
-    try:
-        [worker] = await written(tmp_path / "pid")
-    finally:
-        parent.kill()
-        await parent.wait()
-    with trio.fail_after(60):
-        while alive(worker):  # noqa: ASYNC110
-            await trio.sleep(0.01)

@@ -14,6 +14,7 @@ from .._core.messages import ToolCall
 from .._core.sources import Sources
 from .._schema.schema import Invalid
 from .._schema.values import to_json
+from .process import open_process
 from .signal import CancelSignal
 
 if TYPE_CHECKING:
@@ -136,16 +137,21 @@ class ToolContext(Generic[Deps_co]):
     def open_process(
         self, command: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], **options: Any
     ) -> AbstractAsyncContextManager[trio.Process]:
-        """Run a program for the length of an `async with` block, in a process group of its own.
+        """Run a program for the length of an `async with` block, like `trio_agent.open_process`.
 
-        `options` are those of `trio.lowlevel.open_process`. Unless you give `env`, the providers'
-        keys are left out of its environment; unless you give `stdin`, it has no input. On the way
-        out, cancelled or not, the whole group is terminated, and after `cleanup_timeout` killed.
-        Raises `OSError` if the program cannot be started.
+        However the block ends, cancellation included, the program and all that it started are
+        terminated, and killed after the tool's `cleanup_timeout`.
+
+        Args:
+            command: The program and its arguments, or one string with `shell=True`.
+            **options: As for `trio_agent.open_process`. The program inherits only a few harmless
+                environment variables, and those named in `pass_env`.
+
+        Raises:
+            OSError: The program cannot be started.
         """
-        from .process import open_process
-
-        return open_process(command, self._tool.cleanup_timeout, options)
+        options.setdefault("cleanup_timeout", self._tool.cleanup_timeout)
+        return open_process(command, **options)
 
     def _keep_progress(self, value: Any) -> None:
         if self._closed:

@@ -32,8 +32,10 @@ _WORKER = [sys.executable, "-P", Path(__file__).with_name("worker.py")]
 async def run_isolated(body: Body, input: Any, context: ToolContext[Any]) -> Any:
     job, classes = _pack(body, input, context._tool)
     with tempfile.TemporaryFile() as answer:
-        options = {"stdin": subprocess.PIPE, "stdout": answer, "env": os.environ}
-        async with open_process(_WORKER, 0, options) as worker:
+        # The worker runs the application's own code, so it gets the whole environment.
+        async with open_process(
+            _WORKER, env=os.environ, cleanup_timeout=0, stdin=subprocess.PIPE, stdout=answer
+        ) as worker:
             assert worker.stdin is not None
             with contextlib.suppress(trio.BrokenResourceError):  # its exit status says why
                 await worker.stdin.send_all(pickle.dumps((sys.path, job)))
@@ -51,14 +53,14 @@ async def run_isolated(body: Body, input: Any, context: ToolContext[Any]) -> Any
 
 
 def _pack(body: Body, input: Any, tool: Tool) -> tuple[bytes, list[type]]:
-    """The call as a pickle, and the classes in that."""
+    """Pickle the call. Returns the pickle, and the classes that it refers to."""
     fn: Any = tool.execute
     call = functools.partial(body.call, input, None) if fn is body else functools.partial(fn, input)
     try:
         return _Packer.pack(call)
     except Exception as error:
-        # A decorated function's name means its tool, so it is copied, with the globals that it
-        # uses. If one is a lock or the like, the worker has to import the tool instead.
+        # A decorated function cannot be pickled by name, because the name now refers to its tool.
+        # So it is copied with its globals. If those cannot be, the worker imports the tool instead.
         if name := _importable_name(body):
             with contextlib.suppress(Exception):
                 return _Packer.pack(functools.partial(_call_by_name, name, input))
@@ -82,9 +84,9 @@ def _call_by_name(name: str, input: Any) -> Any:
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Numbers the classes that it sends, and the worker answers with those numbers.
+    """Numbers the classes that it sends, so that the worker's answer can refer to them by number.
 
-    A class that came back as a copy would have its methods overwritten by the copy's.
+    If a class came back as a copy, cloudpickle would overwrite the original's methods.
     """
 
     _classes: list[type]

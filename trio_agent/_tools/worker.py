@@ -1,31 +1,23 @@
-"""The program at the other end of `isolation.py`: a call on stdin, its outcome on stdout."""
+"""The worker that `isolation.py` starts. It reads a call on stdin, and answers on stdout."""
 
 import contextlib
 import io
 import os
 import pickle
-import signal
 import sys
-import threading
 from typing import Any
 
 
 def main() -> None:
-    # The function's own input and output must stay out of the exchange.
+    # Move the exchange to other descriptors, so that `input` and `print` cannot disturb it.
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.path[:], job = pickle.load(requests)
-    threading.Thread(target=_die_with_parent, args=[requests], daemon=True).start()
     answers.write(_work(job))
     for file in (answers, sys.stdout, sys.stderr):
         file.flush()
     os._exit(0)  # without waiting for threads that the function left behind
-
-
-def _die_with_parent(requests: io.BufferedReader) -> None:
-    os.read(requests.fileno(), 1)
-    os.killpg(0, signal.SIGKILL)
 
 
 def _work(job: bytes) -> bytes:

@@ -19,7 +19,6 @@ from .._core.errors import ContextWindowError, ModelError
 from .._core.jsontext import dumps, encode, loads, shorten
 from .._core.messages import Message, ToolCall
 from .._core.model import ModelClient, ModelRequest, ModelResponse, Sink
-from .._tools.process import holds_key
 from .scripted import Piece, Reasoning, play
 
 _SETTINGS = [
@@ -74,7 +73,8 @@ class _Redactor:
     def __init__(self, secrets: Iterable[str]) -> None:
         if isinstance(secrets, str):
             raise TypeError("secrets must be a list of strings, not one string")
-        keys = [key for name, key in os.environ.items() if holds_key(name)]
+        endings = ("_API_KEY", "_AUTH_TOKEN")
+        keys = [key for name, key in os.environ.items() if name.upper().endswith(endings)]
         found = {*filter(None, secrets), *(key for key in keys if len(key) >= _SHORTEST_KEY)}
         # A secret in a call's arguments is inside JSON text, so it may be escaped.
         found |= {dumps(secret)[1:-1] for secret in found}
