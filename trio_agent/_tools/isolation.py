@@ -26,7 +26,7 @@ from .definition import Body, Tool
 from .process import open_process
 
 # Run by its path, so that it starts without importing this package or Trio.
-_WORKER = [sys.executable, "-P", Path(__file__).with_name("worker.py")]
+_WORKER = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
 
 
 async def run_isolated(body: Body, input: Any, context: ToolContext[Any]) -> Any:
