@@ -17,7 +17,6 @@ import trio.testing
 
 from trio_agent import ContextWindowError, Message, ModelError, RetryPolicy, create_agent
 from trio_agent.clients import FallbackClient, open_client
-from trio_agent.clients._sockets import _Socket
 
 from .replies import PROTOCOLS, TEXT, answer, body, chat_delta, events
 from .server import HELLO, STREAM_HEAD, Collector, chunk, connected, serve, sse, streamed, whole
@@ -199,26 +198,6 @@ async def test_a_request_larger_than_the_sockets_buffer_arrives_whole():
     async with connected("chat:m", answer("chat")) as (client, server):
         await client.generate(attrs.evolve(HELLO, messages=[Message("user", text)]))
     assert server.requests[0].json["messages"][0]["content"] == text
-
-
-async def test_a_request_on_an_open_connection_takes_one_send_and_four_suspensions(monkeypatch):
-    class Steps(trio.abc.Instrument):
-        def before_task_step(self, stepped):
-            steps.append(stepped)
-
-    def counted(self, data):
-        sends.append(data)
-        return send_all(self, data)
-
-    steps, sends, send_all = [], [], _Socket.send_all
-    async with connected("chat:m", answer("chat")) as (client, _):
-        await client.generate(HELLO)
-        monkeypatch.setattr(_Socket, "send_all", counted)
-        trio.lowlevel.add_instrument(instrument := Steps())
-        await client.generate(HELLO)
-        trio.lowlevel.remove_instrument(instrument)
-    # One waits for the reply; httpcore2's locks make the others.
-    assert (len(sends), steps.count(trio.lowlevel.current_task())) == (1, 4)
 
 
 async def test_closing_the_client_fails_a_request_in_flight():

@@ -15,7 +15,7 @@ async def test_a_late_timer_is_made_up_for_and_a_long_stall_is_not(mock_clock, t
 
     async with trio.open_nursery() as nursery:
         for _ in range(600):
-            nursery.start_soon(throttle.run, "model", send)
+            nursery.start_soon(throttle.run, "key", "model", send)
         await trio.testing.wait_all_tasks_blocked()
         for _ in range(int(1 / tick)):
             mock_clock.jump(tick)

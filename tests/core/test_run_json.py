@@ -109,9 +109,3 @@ def test_usage_adds_and_an_unknown_cost_stays_unknown():
     total = Usage(1, 2, 3, None, 4, 5) + Usage(1, 2, 3, 0.5, 4, 5)
     assert (total, total.total_tokens) == (Usage(2, 4, 6, 0.5, 8, 10), 6)
     assert (Usage(1) + Usage(1)).cost is None
-
-
-def test_a_message_remembers_its_encoding_for_the_latest_encoder():
-    message, first, second = Message("user", "hi"), lambda m: [m.text], lambda m: [m.role]
-    assert message.encoded(first) is message.encoded(first)
-    assert (message.encoded(second), message.encoded(first)) == (["user"], ["hi"])

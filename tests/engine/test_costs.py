@@ -8,12 +8,10 @@ import attrs
 import pytest
 import trio
 
-from trio_agent import Final, Message, ModelResponse, ToolCall, create_agent, tool
+from trio_agent import Final, ModelResponse, ToolCall, create_agent, tool
 from trio_agent._core.events import Event
 from trio_agent._engine import log
 from trio_agent.stores import MemoryStore
-
-from ..clients import replies, server
 
 
 @tool(timeout=30)
@@ -196,23 +194,6 @@ async def test_each_entry_of_a_stored_run_is_encoded_once(monkeypatch):
     monkeypatch.setattr(log, "encode", lambda entry: encoded.append(entry) or encode(entry))
     run = await AGENT.run("go", client=Model(50), store=MemoryStore())
     assert encoded == run._record.journal
-
-
-@pytest.mark.parametrize("protocol", ["chat", "responses", "messages"])
-async def test_a_client_encodes_each_message_once_however_often_it_is_sent(protocol, monkeypatch):
-    encodings, encode = [], Message._encode
-
-    def spy(message, encoder):
-        encodings.append(message)
-        return encode(message, encoder)
-
-    monkeypatch.setattr(Message, "_encode", spy)
-    monkeypatch.setenv("no_proxy", "*")
-    input = {"query": "q"}
-    script = [replies.answer(protocol, "", [(f"c{n}", "lookup", input)]) for n in range(20)]
-    async with server.connected(f"{protocol}:m", *script, replies.answer(protocol)) as (client, _):
-        run = await AGENT.run("go", client=client)
-    assert len(encodings) == len(run.messages) - 1 == 41
 
 
 def test_defining_an_agent_imports_none_of_the_slow_libraries():

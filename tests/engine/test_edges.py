@@ -59,7 +59,6 @@ async def test_values_can_be_pickled_and_shown():
     assert shown == ["<ToolContext of call c1 to t>", "<CancelSignal reason=None>"]
     assert (repr(t), repr(create_agent(id="a"))) == ("<Tool t>", "<Agent a>")
     assert {run, pickle.loads(pickle.dumps(run))} == {run}
-    run.messages[0].encoded(lambda message: lambda: "cannot be pickled")
     assert pickle.loads(pickle.dumps(run.messages)) == copy.copy(run.messages)
 
 

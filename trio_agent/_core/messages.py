@@ -1,14 +1,12 @@
 """The conversation: messages and the tool calls in them."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 
 from .attachments import Attachment
 from .jsontext import dumps, loads
-
-T = TypeVar("T")
 
 
 def _as_json_text(arguments: str | Mapping[str, Any] | None) -> str:
@@ -66,25 +64,3 @@ class Message:
     is_error: bool = False
     attachments: tuple[Attachment, ...] = ()
     native: Native | None = None
-    _memo: Any = attrs.field(default=(None, None), init=False, eq=False, repr=False)
-
-    def encoded(self, encoder: Callable[["Message"], T]) -> T:
-        """`encoder(self)`, remembered, so that a client encodes a message once, not every turn."""
-        return encode_all((self,), encoder)[0]
-
-    def _encode(self, encoder: Callable[["Message"], T]) -> T:
-        encoding = encoder(self)
-        object.__setattr__(self, "_memo", (encoder, encoding))
-        return encoding
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Leaves out the memo, whose encoder belongs to a live client.
-        return Message, attrs.astuple(self, recurse=False)[:-1]
-
-
-def encode_all(messages: Iterable[Message], encoder: Callable[[Message], T]) -> list[T]:
-    """`Message.encoded` for a whole history, with no call for a message that was sent before."""
-    return [
-        memo[1] if (memo := message._memo)[0] is encoder else message._encode(encoder)
-        for message in messages
-    ]

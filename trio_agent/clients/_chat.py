@@ -12,8 +12,8 @@ from .._core.attachments import File, Image
 from .._core.messages import Message, ToolCall
 from .._core.model import ModelRequest, Sink, ToolSpec
 from ._codec import (
-    Codec,
     Entry,
+    JsonCodec,
     address,
     call_arguments,
     call_name,
@@ -92,8 +92,13 @@ class _Call:
 
 
 class ChatReply(Reply):
-    def __init__(self, sink: Sink | None, on_call: Callable[[ToolCall], None] | None) -> None:
-        super().__init__(sink, on_call)
+    def __init__(
+        self,
+        sink: Sink | None,
+        on_call: Callable[[ToolCall], None] | None,
+        on_arguments: Callable[[str, str, str], None] | None = None,
+    ) -> None:
+        super().__init__(sink, on_call, on_arguments)
         self._answered = False
         self._refused = False
         self._calls: list[_Call] = []
@@ -124,6 +129,9 @@ class ChatReply(Reply):
         if name == b"error":
             raise reported(chunk)
         return self._read(chunk, "delta")
+
+    def read_end(self) -> None:
+        self.complete |= self.finish_reason is not None  # Some servers never send [DONE].
 
     def _read(self, body: Json, field: str) -> bool:
         if body.get("error") or body.get("object") == "error":
@@ -278,9 +286,19 @@ def _call_part(call_id: str, name: str, arguments: str, extra_content: object) -
     return {**part, "extra_content": extra_content} if extra_content else part
 
 
-class ChatCodec(Codec):
+class ChatCodec(JsonCodec):
     protocol = "chat"
+    path = "/chat/completions"
     reply_type = ChatReply
+    optional_fields = (
+        "stream_options",
+        "cache_control",
+        "tools.function.strict",
+        "messages.reasoning",
+        "messages.reasoning_content",
+        "messages.reasoning_details",
+    )
+    schema_fields = ("response_format", "json_schema")
 
     def settings(self, request: ModelRequest, model: str, stream: bool) -> Json:
         provider = self.provider

@@ -1,136 +1,51 @@
-"""`open_client`: a provider, a codec, a throttle and a transport, put together."""
+"""The client: sends a request through a codec, a throttle and a transport."""
 
-from collections.abc import Callable, Mapping
-from functools import cache, lru_cache, partial
-from typing import TYPE_CHECKING, Any, Self, get_args
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Self
 
 import attrs
 import trio
 
-from .._core.errors import ModelError, logger
+from .._core.errors import ModelError, describe, logger
 from .._core.model import ModelRequest, ModelResponse, Sink
 from .._core.sources import current_sources
-from ._codec import Codec, unsendable
-from ._credentials import KEY_HEADERS, Credentials, Key
+from ._codec import unsendable
+from ._credentials import Credentials
 from ._exchange import Exchange, Limits
-from ._failures import make_safe, request_id
+from ._failures import add_request_id, make_safe, request_id
 from ._fields import malformed
-from ._prices import Price, PriceList
-from ._providers import PROVIDERS, ProtocolName, Provider, locate
+from ._prices import PriceList
+from ._protocol import Codec
 from ._reply import Reply, native
 from ._throttle import Throttle
 
 if TYPE_CHECKING:
-    import ssl
-
-    import httpx2
-
     from ._transport import Transport
 
-
-def open_client(
-    model: str,
-    base_url: str | None = None,
-    api_key: Key | None = None,
-    *,
-    protocol: ProtocolName | None = None,
-    extra_body: Mapping[str, Any] | None = None,
-    extra_headers: Mapping[str, str] | None = None,
-    strict: bool = True,
-    prices: Price | Mapping[str, Price] | None = None,
-    max_concurrency: int = 512,
-    requests_per_minute: float | None = None,
-    connect_timeout: float = 10,
-    idle_timeout: float = 300,
-    timeout: float = 900,
-    max_reply_bytes: int = 64 * 2**20,
-    ssl_context: "ssl.SSLContext | None" = None,
-    transport: "httpx2.AsyncBaseTransport | None" = None,
-) -> "HttpClient":
-    """A client for `"provider:model"`, to be used with `async with`. This does no I/O.
-
-    `api_key` is a string, or a plain or async function that is called for each request. Without
-    one, the provider's environment variable is read, and sent only to the provider's own address.
-    `protocol` chooses another of the provider's APIs. `extra_body` is laid over each request:
-    objects merge, lists are added to, and `None` removes a field. `strict=False` never asks the
-    provider to enforce a schema. `timeout` is for a whole reply and `idle_timeout` for the gap
-    between a stream's events, in seconds; neither counts the wait for a turn to send.
-
-    Raises `ValueError` or `TypeError` for a wrong argument, and `ModelError` for a missing key.
-    """
-    name, _, model = model.partition(":")
-    if name not in PROVIDERS:
-        known = ", ".join(sorted(PROVIDERS))
-        raise ValueError(f"Expected 'provider:model', where the provider is one of {known}")
-    if protocol is not None and protocol not in get_args(ProtocolName):
-        raise ValueError(f"protocol must be 'chat', 'responses' or 'messages', not {protocol!r}")
-    if not (api_key is None or isinstance(api_key, str) or callable(api_key)):
-        raise TypeError("api_key must be a string, or a function that returns one")
-    if transport is not None and ssl_context is not None:
-        raise ValueError("Give ssl_context to your transport, which makes the connections")
-    for setting, value in {
-        "max_concurrency": max_concurrency,
-        "requests_per_minute": 1 if requests_per_minute is None else requests_per_minute,
-        "connect_timeout": connect_timeout,
-        "idle_timeout": idle_timeout,
-        "timeout": timeout,
-        "max_reply_bytes": max_reply_bytes,
-    }.items():
-        if not isinstance(value, int | float) or not value > 0:
-            raise ValueError(f"{setting} must be a number above zero, not {value!r}")
-
-    provider = PROVIDERS[name].speaking(protocol) if protocol else PROVIDERS[name]
-    headers = {header.lower(): value for header, value in (extra_headers or {}).items()}
-    has_key = bool(api_key) or not headers.keys().isdisjoint(KEY_HEADERS)
-    endpoint = locate(provider, base_url, has_key)
-    model = model or provider.default_model
-
-    @cache
-    def codec(protocol: ProtocolName) -> Codec:
-        return _codec_type(provider, protocol)(endpoint, extra_body or {}, strict)
-
-    codec(provider.protocol_for(model))  # A wrong `extra_body` fails here.
-
-    def connect() -> "Transport":
-        from ._transport import BorrowedTransport, PooledTransport
-
-        if transport is not None:
-            return BorrowedTransport(endpoint.root, transport, connect_timeout)
-        return PooledTransport(endpoint.root, ssl_context, connect_timeout)
-
-    return HttpClient(
-        model,
-        lru_cache(lambda model: codec(provider.protocol_for(model))),
-        Credentials(endpoint, api_key or endpoint.key, headers),
-        Limits(timeout, idle_timeout, max_reply_bytes),
-        Throttle(max_concurrency, requests_per_minute),
-        PriceList(prices, provider.price_list),
-        connect,
-    )
+# A key from an `api_key` function may expire. After this long in the queue, ask for it again.
+_KEY_SECONDS = 30
 
 
-def _codec_type(provider: Provider, protocol: ProtocolName) -> type[Codec]:
-    # A program loads only the protocols that it speaks.
-    if protocol == "chat":
-        from ._chat import ChatCodec
+@attrs.define
+class _Call:
+    """The state of one call to `generate`, which can take several HTTP requests."""
 
-        return ChatCodec
-    if protocol == "messages":
-        from ._messages import MessagesCodec
-
-        return MessagesCodec
-    from ._phaseo import PhaseoCodec
-    from ._responses import ResponsesCodec
-
-    return PhaseoCodec if provider.name == "phaseo" else ResponsesCodec
+    request: ModelRequest
+    model: str
+    codec: Codec
+    reply: Reply
+    stream: bool
+    # Every key and signature that was sent, so that they can be removed from errors.
+    secrets: set[str]
 
 
 @attrs.define(eq=False, repr=False)
 class HttpClient:
-    """A `ModelClient` from `open_client`. Any number of runs can share it while it is open.
+    """A `ModelClient` made by `open_client`. Any number of runs can share it while it is open.
 
-    Entering it loads the certificates and prices, and raises `ValueError` if the environment's
-    proxy is not an address. Leaving it closes its connections, even under cancellation.
+    Entering it loads the certificates and prices in a thread, and raises `ValueError` if a proxy
+    variable does not hold an address. Leaving it closes its connections, even when cancelled.
     """
 
     _model: str
@@ -141,11 +56,26 @@ class HttpClient:
     _prices: PriceList
     _connect: Callable[[], "Transport"]
     _transport: "Transport | None" = attrs.field(default=None, init=False)
-    # For each model that refused the usual requests, the codec whose requests it took.
-    _codecs: dict[str, Codec] = attrs.field(factory=dict, init=False)
+    # For each model that refused the usual requests, the codec whose requests it accepted.
+    _adapted: dict[str, Codec] = attrs.field(factory=dict, init=False)
+
+    @property
+    def model(self) -> str:
+        """The model that is used when a request names none."""
+        return self._model
+
+    @property
+    def provider(self) -> str:
+        """The provider's name, such as `openai`."""
+        return self._codec_for(self._model).endpoint.provider.name
+
+    @property
+    def base_url(self) -> str:
+        """The address that requests go to, without its query."""
+        return self._codec_for(self._model).endpoint.url("").partition("?")[0]
 
     def __repr__(self) -> str:
-        return f"<HttpClient {self._codec_for(self._model).provider.name}:{self._model}>"
+        return f"<HttpClient {self.provider}:{self._model}>"
 
     async def __aenter__(self) -> Self:
         def load() -> "Transport":
@@ -155,7 +85,7 @@ class HttpClient:
         with current_sources().real_work():
             transport = await trio.to_thread.run_sync(load, limiter=trio.CapacityLimiter(1))
         if self._transport is not None:
-            raise RuntimeError("This client is open already: share it, or open another")
+            raise RuntimeError("This client is already open. Share it, or open another.")
         self._transport = transport
         return self
 
@@ -165,97 +95,133 @@ class HttpClient:
             await transport.aclose()
 
     def is_cooling_down(self, model: str | None = None) -> bool:
-        """Whether a 429 is holding back requests for `model`, or for the client's own."""
-        return self._throttle.is_cooling_down(model or self._model)
+        """Whether a 429 is holding back any key's requests for `model`, by default `self.model`."""
+        return bool(self._throttle.cooling_keys(model or self._model))
+
+    async def would_wait(self, model: str | None = None) -> bool:
+        """Whether a 429 is holding back the current key's requests for `model`.
+
+        This may call the `api_key` function. If that fails, the answer is `False`. Cancellation
+        passes through.
+        """
+        keys = self._throttle.cooling_keys(model or self._model)
+        try:
+            return bool(keys) and await self._credentials.key(set(), self._limits.plain) in keys
+        except ModelError:
+            return False
 
     async def generate(self, request: ModelRequest, sink: Sink | None = None, /) -> ModelResponse:
-        """Make one attempt, streaming to `sink` if there is one.
+        """Make one attempt at a request. The engine does the retrying.
 
-        Raises `ModelError`, or its subclass `ContextWindowError`. On cancellation, hangs up.
+        On cancellation, this hangs up before it returns.
+
+        Args:
+            request: What to ask the model.
+            sink: Receives the reply as it arrives. Without one, nothing is published early.
+
+        Raises:
+            ContextWindowError: The request is too long for the model.
+            ModelError: The request failed for any other reason.
         """
         model = request.model or self._model
         if not model:
             raise unsendable("it names no model. Use 'provider:model', or the agent's model option")
-        codec = usual = self._codecs.get(model) or self._codec_for(model)
-        reply = codec.reply_type(sink, None if sink is None else request.on_tool_call)
-        secrets = self._credentials.secrets()
-        history = request.messages
+        codec = self._adapted.get(model) or self._codec_for(model)
+        stream = sink is not None or codec.must_stream(request, model)
+        reply = codec.reply(request, model, sink)
+        call = _Call(request, model, codec, reply, stream, set(self._credentials.secrets))
         try:
-            while True:
-                send = partial(self._send, codec, request, model, sink is not None, reply, secrets)
-                try:
-                    await self._throttle.run(model, send)
-                except ModelError as error:
-                    other = codec.giving_way(str(error)) if error.status == 400 else None
-                    if other is None or other.writes_as(codec, request, model, sink is not None):
-                        raise
-                    make_safe(error, secrets)
-                    logger.info("asking %s again without what it refused: %r", model, str(error))
-                    codec = other
-                    continue
-                if codec is not usual:
-                    self._codecs[model] = codec
-                if (paused := reply.resume(codec.origin)) is None:
-                    break
-                request = attrs.evolve(request, messages=(*history, paused))
+            await self._send_until_accepted(call)
+            while (paused := reply.resume(codec.origin)) is not None:
+                call.request = attrs.evolve(request, messages=(*request.messages, paused))
+                await self._send_until_accepted(call)
             content = reply.finish()
         except ModelError as error:
-            error.request_id = error.request_id or reply.request_id
-            error.provider, error.model = codec.provider.name, model
-            if error.status in (401, 403):
-                error.args = (f"{error} {self._credentials.advice}",)
-            make_safe(error, secrets)
+            self._add_context(error, call)
             raise
         except RecursionError:
             raise malformed("it is nested too deeply") from None
         usage, answered_by = reply.usage, reply.model or model
-        if (
-            usage.cost is None
-            and (cost := self._prices.cost(usage, reply.billing, answered_by, model)) is not None
-        ):
-            usage = attrs.evolve(usage, cost=cost)
+        if usage.cost is None:
+            cost = self._prices.cost(usage, reply.billing, answered_by, model)
+            usage = usage if cost is None else attrs.evolve(usage, cost=cost)
         return ModelResponse(
-            content.text,
-            content.calls,
-            usage,
-            reply.finish_reason,
-            content.reasoning,
-            answered_by,
-            reply.provider or codec.provider.name,
-            reply.request_id,
-            reply.id,
-            reply.meta,
-            native(codec.origin, content),
+            text=content.text,
+            tool_calls=content.calls,
+            usage=usage,
+            finish_reason=reply.finish_reason,
+            reasoning=content.reasoning,
+            model=answered_by,
+            provider=reply.provider or codec.endpoint.provider.name,
+            request_id=reply.request_id,
+            native_response_id=reply.id,
+            response_meta=reply.meta,
+            native=native(codec.origin, content),
+            hosted_calls=content.hosted_calls,
+            citations=content.citations,
         )
 
+    def _add_context(self, error: ModelError, call: _Call) -> None:
+        error.request_id = error.request_id or call.reply.request_id
+        error.provider, error.model = self.provider, call.model
+        if error.status in (401, 403):
+            error.args = (f"{error} {self._credentials.advice}",)
+        make_safe(error, call.secrets)
+
+    async def _send_until_accepted(self, call: _Call) -> None:
+        """Send the request, and send it again while the codec can leave out what is refused."""
+        first = call.codec
+        while True:
+            key = await self._credentials.key(call.secrets, self._limits.plain)
+            send = partial(self._send, call, key, trio.current_time() + _KEY_SECONDS)
+            try:
+                await self._throttle.run(key, call.model, send)
+            except ModelError as error:
+                if (other := _codec_that_avoids(error, call)) is None:
+                    raise
+                make_safe(error, call.secrets)
+                logger.info("asking %s again without what it refused: %r", call.model, str(error))
+                call.codec = other
+            else:
+                if call.codec is not first:
+                    self._adapted[call.model] = call.codec
+                return
+
     async def _send(
-        self,
-        codec: Codec,
-        request: ModelRequest,
-        model: str,
-        streaming: bool,
-        reply: Reply,
-        secrets: list[str],
-        on_accepted: Callable[[], None],
+        self, call: _Call, key: str | None, key_expires_at: float, on_accepted: Callable[[], None]
     ) -> None:
-        if (transport := self._transport) is None:
-            raise unsendable("the client is not open. Use it inside 'async with open_client(...)'")
-        try:
-            body = codec.body(request, model, streaming)
-        except (TypeError, ValueError) as error:
-            raise unsendable(f"it is not valid JSON ({type(error).__name__})") from error
-        exchange = Exchange(reply, self._limits, streaming, on_accepted)
+        if trio.current_time() > key_expires_at:
+            key = await self._credentials.key(call.secrets, self._limits.plain)
+        codec, reply = call.codec, call.reply
+        url, body = codec.url(call.model, call.stream), _body(codec, call)
+        exchange = Exchange(codec, reply, self._limits, call.stream, on_accepted)
         failure = None
         try:
             with exchange.scope:
-                headers = codec.headers(await self._credentials.headers(secrets))
-                await transport.post(codec.url, headers, body, exchange)
+                request = await self._credentials.authenticate(codec, url, body, key, call.secrets)
+                if self._transport is None:
+                    raise unsendable("the client is not open. Use 'async with open_client(...)'")
+                await self._transport.post(request, exchange)
         except ModelError as error:
             failure = error
         try:
             exchange.finish(failure)
         except ModelError as error:
             error.status = exchange.status
-            error.request_id = error.request_id or reply.request_id or request_id(exchange.headers)
+            add_request_id(error, exchange.headers, reply.request_id)
             raise
         reply.request_id = reply.request_id or request_id(exchange.headers)
+
+
+def _body(codec: Codec, call: _Call) -> bytes:
+    try:
+        return codec.body(call.request, call.model, call.stream)
+    except (TypeError, ValueError) as error:
+        raise unsendable(f"it is not valid JSON ({describe(error)})") from error
+
+
+def _codec_that_avoids(error: ModelError, call: _Call) -> Codec | None:
+    if error.status not in (400, 422):
+        return None
+    other = call.codec.giving_way(str(error), call.request)
+    return None if other is None or _body(other, call) == _body(call.codec, call) else other

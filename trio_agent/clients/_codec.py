@@ -1,59 +1,53 @@
-"""What the three protocols' requests have in common. No I/O.
+"""The base class of the built-in codecs, which all send a JSON object with a list of messages.
 
-A body ends with the history, and each message and tool is encoded once and by itself. So a
-request starts with the bytes of the one before it, which is what a prompt cache needs.
+Each message and tool is encoded once, on its own, and the history goes last in the body. Encoding
+a long conversation again therefore costs little, and each request starts with the same bytes as
+the one before it, which is what a provider's prompt cache needs.
 """
 
 import copy
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from binascii import b2a_base64
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, ClassVar, Self
 
+import attrs
 import msgspec
 
 from .._core.attachments import File, Image
 from .._core.errors import ModelError
-from .._core.messages import Message, ToolCall, encode_all
+from .._core.messages import Message, ToolCall
 from .._core.model import ModelRequest, ToolSpec
-from ._fields import Headers, Json
-from ._providers import Endpoint, ProtocolName
-from ._reply import Reply, is_object
+from ._cache import MessageCache
+from ._endpoint import Endpoint
+from ._fields import Json
+from ._overlay import (
+    encode as encode,
+    json_object,
+    overlay,
+    without,
+)
+from ._protocol import Codec
+from ._reply import is_object
 
-# A role, JSON values for it with commas between them, and any for the user that must wait until
-# the turn's tool results are over. Either may be empty.
+# An encoded message: its role, its JSON values joined by commas, and the JSON values of a user
+# message that must wait until after the turn's last tool result. Both can be empty.
 Entry = tuple[str, bytes, bytes]
 
 _TOOL_CACHE_SIZE = 2048
 _UNENFORCEABLE = ("invalid schema", "schema is too complex", "compiled grammar is too large")
 
 
-def _plain(value: object) -> Json:
-    if isinstance(value, Mapping):
-        return dict(value)
-    raise TypeError(f"{type(value).__name__} is not JSON")
-
-
-encode = msgspec.json.Encoder(enc_hook=_plain).encode
-
-
 def encode_each(values: Sequence[Any]) -> bytes:
+    """Encode `values` as the inside of a JSON array."""
     return encode(values)[1:-1]
 
 
-def _laid_over(ours: object, theirs: object) -> object:
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        return ours | theirs
-    if isinstance(ours, list) and isinstance(theirs, list):
-        return ours + [item for item in theirs if item not in ours]
-    return theirs
-
-
 def _in_order(entries: list[Entry]) -> list[Entry]:
-    """`entries`, with what has to wait placed after the tool results that it came with."""
+    """Move each user message that has to wait to the end of its group of tool results."""
     if not any(map(itemgetter(2), entries)):
         return entries
     ordered: list[Entry] = []
@@ -63,118 +57,160 @@ def _in_order(entries: list[Entry]) -> list[Entry]:
     return ordered
 
 
-class Codec(ABC):
-    """Writes the requests of one protocol for one provider, and names the reader of its replies."""
+def _mentions(text: str, field: str) -> bool:
+    return re.search(rf"\b{re.escape(field)}\b", text) is not None
 
-    protocol: ClassVar[ProtocolName]
-    reply_type: ClassVar[type[Reply]]
+
+class JsonCodec(Codec):
+    """Builds a body from a protocol's `settings`, `tool`, `tool_choice` and `message`."""
+
     history_field: ClassVar[str] = "messages"
+    # A pattern for the call ids that the protocol accepts.
     call_ids: ClassVar[str] = r"(?s).+"
+    # Dotted paths of the fields that this codec adds without being asked, such as
+    # "stream_options" or "messages.reasoning". A path goes through lists. When a server refuses a
+    # request and names the last part of a path, the request is sent again without that field.
+    optional_fields: ClassVar[tuple[str, ...]] = ()
+    # The names of the fields that carry an output schema. When a server refuses one, the schema
+    # goes in the instructions.
+    schema_fields: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, endpoint: Endpoint, extra_body: Mapping[str, Any], strict: bool) -> None:
-        if owned := extra_body.keys() & {self.history_field, "stream"}:
-            raise ValueError(f"extra_body cannot set {min(owned)!r}, which the client writes")
+        super().__init__(endpoint, extra_body, strict)
+        self._check(self.extra_body)
         self.provider = endpoint.provider
-        self.origin = endpoint.origin(self.protocol)
-        self.url = endpoint.url(self.protocol)
-        self.strict = strict
-        try:
-            self.extra: Json = msgspec.json.decode(encode(extra_body))
-        except TypeError as error:
-            raise TypeError(f"extra_body must hold JSON values: {error}") from None
-        self._hosted_tools = self.extra.pop("tools", None) or []
-        if not isinstance(self._hosted_tools, list):
-            raise TypeError("extra_body['tools'] must be a list")
         self._call_ids = self.provider.call_ids.get(self.protocol, self.call_ids)
+        self._refused_fields: tuple[str, ...] = ()
+        self._schema_in_instructions = False
         self._tools: dict[tuple[int, bool], tuple[ToolSpec, msgspec.Raw]] = {}
-        # Messages remember their encoding by this object's identity.
-        self._encoder = self.message
+        self._messages = MessageCache[Entry]()
 
     @abstractmethod
     def settings(self, request: ModelRequest, model: str, stream: bool) -> Json:
-        """The fields of the body that are particular to the protocol. `None` leaves one out."""
+        """Return the body's fields, other than tools and history. `None` leaves a field out."""
 
     @abstractmethod
-    def tool(self, tool: ToolSpec, strict: bool) -> Json: ...
+    def tool(self, tool: ToolSpec, strict: bool) -> Json:
+        """Describe one tool. The result is cached, so it must not depend on the request."""
 
     @abstractmethod
-    def tool_choice(self, choice: str) -> object: ...
+    def tool_choice(self, choice: str) -> object:
+        """Translate `ModelRequest.tool_choice`."""
 
     @abstractmethod
-    def message(self, message: Message) -> Entry: ...
+    def message(self, message: Message) -> Entry:
+        """Encode one message. The result is cached, so it must not depend on the request."""
+
+    def common_fields(self, request: ModelRequest, model: str, stream: bool) -> Json:
+        """Return the fields that OpenAI's and Anthropic's protocols spell in the same way."""
+        return {
+            "model": model,
+            "stream": stream,
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+        }
+
+    def tool_fields(self, request: ModelRequest, model: str) -> Json:
+        """Return the fields that offer the tools. Tools in `extra_body` are added afterwards."""
+        if not request.tools and not self.extra(request).get("tools"):
+            return {}
+        choice = self.tool_choice(request.tool_choice) if request.tool_choice else None
+        return {"tools": self.encoded_tools(request, model), "tool_choice": choice}
 
     def history(self, request: ModelRequest, fields: Json, entries: list[Entry]) -> list[bytes]:
+        """Return the pieces of the history, which will be joined by commas."""
         return list(filter(None, map(itemgetter(1), entries)))
 
-    def headers(self, headers: Headers) -> Headers:
-        return headers
-
-    def giving_way(self, refusal: str) -> Self | None:
-        """A codec that leaves out what `refusal` objects to, if that was this one's own choice.
-
-        Not every limit is published, and a gateway has others than the provider behind it.
-        """
-        other = copy.copy(self)
-        if self.strict and any(phrase in refusal.lower() for phrase in _UNENFORCEABLE):
-            other.strict = False
-        elif "cache_control" in refusal and "cache_control" not in self.extra:
-            other.extra = {**self.extra, "cache_control": None}
-        else:
-            return None
-        return other
-
-    def writes_as(self, other: Self, request: ModelRequest, model: str, stream: bool) -> bool:
-        return self.body(request, model, stream) == other.body(request, model, stream)
-
     def enforces_schemas(self, model: str) -> bool:
-        # OpenAI's fine-tuned models know fewer keywords.
+        # OpenAI's fine-tuned models support fewer keywords.
         return self.strict and not model.startswith("ft:")
 
     def allows_strict_tools(self, request: ModelRequest, model: str) -> bool:
         return self.provider.strict_tools and self.enforces_schemas(model)
 
+    def extra(self, request: ModelRequest) -> Json:
+        """Return the top-level fields that the application set in either `extra_body`."""
+        return self.extra_body | dict(request.extra_body or {})
+
+    def _check(self, extra_body: Json) -> Json:
+        if reserved := extra_body.keys() & {self.history_field, "stream"}:
+            raise ValueError(f"extra_body cannot set {min(reserved)!r}, which the client writes")
+        if not isinstance(extra_body.get("tools", []), list):
+            raise TypeError("extra_body['tools'] must be a list")
+        return extra_body
+
     def body(self, request: ModelRequest, model: str, stream: bool) -> bytes:
+        if self._schema_in_instructions and request.output_schema is not None:
+            request = attrs.evolve(request, instructions=with_schema(request), output_schema=None)
         fields = {
-            "model": model,
-            "stream": stream,
-            "temperature": request.temperature,
-            "top_p": request.top_p,
+            **self.common_fields(request, model, stream),
             **self.settings(request, model, stream),
+            **self.tool_fields(request, model),
         }
-        if request.tools or self._hosted_tools:
-            strict = self.allows_strict_tools(request, model)
-            fields["tools"] = [self._tool(tool, strict) for tool in request.tools]
-            fields["tools"] += self._hosted_tools
-            if request.tool_choice:
-                fields["tool_choice"] = self.tool_choice(request.tool_choice)
-        for key, value in self.extra.items():
-            fields[key] = _laid_over(fields.get(key), value)
+        if self.extra_body:
+            fields = overlay(fields, self.extra_body)
+        if request.extra_body:
+            fields = overlay(fields, self._check(json_object(request.extra_body)))
         fields = {key: value for key, value in fields.items() if value is not None}
         fields[self.history_field] = []
-        entries = _in_order(encode_all(request.messages, self._encoder))
-        # The rest is attached to the history's ends, so that the history is copied only once.
+        entries = _in_order(self._messages.get_all(request.messages, self.message))
+        # Put the other fields on the first piece, so that the history is copied only once.
         parts = self.history(request, fields, entries) or [b""]
         parts[0] = encode(fields)[:-2] + parts[0]
         parts[-1] += b"]}"
-        return b",".join(parts)
+        body = b",".join(parts)
+        return self._without_refused_fields(body, request) if self._refused_fields else body
 
-    def _tool(self, tool: ToolSpec, strict: bool) -> msgspec.Raw:
+    def _without_refused_fields(self, body: bytes, request: ModelRequest) -> bytes:
+        fields = msgspec.json.decode(body)
+        for path in self._refused_fields:
+            if not self._was_asked_for(path, request):
+                fields = without(fields, path.split("."))
+        return encode(fields)
+
+    def _was_asked_for(self, path: str, request: ModelRequest) -> bool:
+        extra = self.extra(request)
+        return bool(without(extra, path.split(".")) != extra)
+
+    def giving_way(self, refusal: str, request: ModelRequest) -> Self | None:
+        # Providers do not publish every limit, and a gateway can have limits of its own.
+        other = copy.copy(self)
+        named = tuple(
+            path
+            for path in self.optional_fields
+            if path not in self._refused_fields and _mentions(refusal, path.rpartition(".")[2])
+        )
+        if self.strict and any(phrase in refusal.lower() for phrase in _UNENFORCEABLE):
+            other.strict = False
+        elif named and not any(self._was_asked_for(path, request) for path in named):
+            other._refused_fields += named
+        elif any(_mentions(refusal, field) for field in self.schema_fields):
+            other._schema_in_instructions = True
+        else:
+            return None
+        return other
+
+    def encoded_tools(self, request: ModelRequest, model: str) -> list[msgspec.Raw]:
+        strict = self.allows_strict_tools(request, model)
+        return [self._encoded_tool(tool, strict) for tool in request.tools]
+
+    def _encoded_tool(self, tool: ToolSpec, strict: bool) -> msgspec.Raw:
         known = self._tools.get((id(tool), strict))
         if known is None:
             if len(self._tools) >= _TOOL_CACHE_SIZE:
                 self._tools.clear()
-            # Holding the tool keeps its `id` from passing to another.
+            # The cache holds the tool, so that no other object can get the same `id`.
             known = tool, msgspec.Raw(encode(self.tool(tool, strict)))
             self._tools[id(tool), strict] = known
         return known[1]
 
     def own_parts(self, message: Message) -> Sequence[Json]:
-        """What this provider wrote for `message`; nothing, if another wrote it."""
+        """Return `message` as this provider wrote it, or nothing if it came from elsewhere."""
         native = message.native
         return native.parts if native and native.origin == self.origin else ()
 
     def call_id(self, call_id: str | None) -> str:
-        """An id that this provider accepts: the same for a call and for its result."""
+        """Return an id that the provider accepts. A call and its result get the same one."""
         if call_id and re.fullmatch(self._call_ids, call_id):
             return call_id
         from hashlib import sha256

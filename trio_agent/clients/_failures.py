@@ -91,7 +91,7 @@ def reported(body: Json, status: int = 200) -> ModelError:
     return error_type(
         f"The provider {what}{f' ({text})' if text else ''}. {advice}",
         status=status,
-        request_id=label(fields.get("request_id")) or label(fields.get("generation_id")),
+        request_id=label(fields.get("request_id")),
         retryable=retryable,
         diagnostics=fields,
     )
@@ -141,6 +141,15 @@ def request_id(headers: Mapping[str, str]) -> str | None:
         or headers.get("request-id")
         or headers.get("x-phaseo-request-id")
     )
+
+
+def add_request_id(error: ModelError, headers: Mapping[str, str], from_reply: str | None) -> None:
+    """Choose `error.request_id`. An id that is not chosen stays in `error.diagnostics`."""
+    from_header = request_id(headers)
+    generation = label(error.diagnostics.get("generation_id"))
+    error.request_id = error.request_id or from_reply or from_header or generation
+    if from_header and from_header != error.request_id:
+        error.diagnostics["x-request-id"] = from_header
 
 
 def make_safe(error: ModelError, secrets: Iterable[str]) -> None:

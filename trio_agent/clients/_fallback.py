@@ -1,21 +1,23 @@
-"""Fallback from one client to the next."""
+"""`FallbackClient`: tries another provider when one fails."""
 
 from collections.abc import Callable
+from typing import ParamSpec
 
 import attrs
 
 from .._core.errors import ModelError
-from .._core.messages import ToolCall
 from .._core.model import ModelClient, ModelRequest, ModelResponse, Sink
 from ._client import HttpClient
 
+P = ParamSpec("P")
+
 
 @attrs.define
-class _Witness:
-    """Passes a reply on, and remembers whether any of it has been."""
+class _Relay:
+    """Passes a streamed reply on, and records whether any part of it was published."""
 
     sink: Sink
-    on_call: Callable[[ToolCall], None] | None
+    request: ModelRequest
     published: bool = False
 
     def text(self, delta: str) -> None:
@@ -26,17 +28,36 @@ class _Witness:
         self.published = True
         self.sink.reasoning(delta)
 
-    def call(self, call: ToolCall) -> None:
-        if self.on_call is not None:
+    def _watched(self, callback: Callable[P, None] | None) -> Callable[P, None] | None:
+        if callback is None:
+            return None
+
+        def relay(*args: P.args, **kwargs: P.kwargs) -> None:
             self.published = True
-            self.on_call(call)
+            callback(*args, **kwargs)
+
+        return relay
+
+    def watched_request(self) -> ModelRequest:
+        return attrs.evolve(
+            self.request,
+            on_tool_call=self._watched(self.request.on_tool_call),
+            on_tool_arguments=self._watched(self.request.on_tool_arguments),
+        )
 
 
 class FallbackClient:
     """Tries each client in turn until one answers. You open and close the clients.
 
-    A model named by the agent goes to the first client only: the others use their own. A client
-    that is cooling down after a 429 is tried last.
+    A model that the agent names goes only to the first client. The others use their own. A client
+    on which the current key is cooling down after a 429 is tried last.
+
+    Args:
+        first: The preferred client.
+        others: The clients to fall back on, in order.
+
+    Raises:
+        TypeError: An argument is not a client.
     """
 
     def __init__(self, first: ModelClient, /, *others: ModelClient) -> None:
@@ -46,24 +67,26 @@ class FallbackClient:
                 raise TypeError(f"FallbackClient takes clients, not {type(client).__name__}")
 
     async def generate(self, request: ModelRequest, sink: Sink | None = None, /) -> ModelResponse:
-        """Make one attempt with each client, but none after part of a reply was published.
+        """Make one attempt with each client. Stop once part of a reply has been published.
 
-        Raises a `ModelError` that has the other clients' as notes: the one that cut a reply short,
-        else the first that is retryable, else the first. Cancellation passes through.
+        Cancellation passes through to the client that is being tried.
+
+        Args:
+            request: What to ask the model.
+            sink: Receives the reply as it arrives.
+
+        Raises:
+            ModelError: No client answered. This is the error that interrupted a published reply,
+                else the first retryable error, else the first. The others are added as notes.
         """
-        witness = None if sink is None else _Witness(sink, request.on_tool_call)
-        if witness and request.on_tool_call:
-            request = attrs.evolve(request, on_tool_call=witness.call)
-        first, *others = self._clients
-        own_model = attrs.evolve(request, model=None)
-        attempts = [(first, request), *((client, own_model) for client in others)]
+        relay = None if sink is None else _Relay(sink, request)
         errors: list[ModelError] = []
-        for client, its_request in sorted(attempts, key=_must_wait):
+        for client, attempt in await self._attempts(relay.watched_request() if relay else request):
             try:
-                return await client.generate(its_request, witness)
+                return await client.generate(attempt, relay)
             except ModelError as error:
                 errors.append(error)
-            if witness and witness.published:
+            if relay and relay.published:
                 chosen = errors[-1]
                 break
         else:
@@ -73,7 +96,11 @@ class FallbackClient:
                 chosen.add_note(f"Another client failed too: {other}")
         raise chosen
 
-
-def _must_wait(attempt: tuple[ModelClient, ModelRequest]) -> bool:
-    client, request = attempt
-    return isinstance(client, HttpClient) and client.is_cooling_down(request.model)
+    async def _attempts(self, request: ModelRequest) -> list[tuple[ModelClient, ModelRequest]]:
+        ready: list[tuple[ModelClient, ModelRequest]] = []
+        cooling: list[tuple[ModelClient, ModelRequest]] = []
+        for client in self._clients:
+            waits = isinstance(client, HttpClient) and await client.would_wait(request.model)
+            (cooling if waits else ready).append((client, request))
+            request = attrs.evolve(request, model=None)
+        return ready + cooling

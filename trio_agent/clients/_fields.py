@@ -6,7 +6,6 @@ from .._core.errors import ModelError
 from .._core.jsontext import loads
 
 Json = dict[str, Any]
-Headers = list[tuple[bytes, bytes]]
 
 
 def malformed(what: str) -> ModelError:

@@ -12,8 +12,8 @@ from .._core.jsontext import valid_json_text
 from .._core.messages import Message, Native, ToolCall
 from .._core.model import ModelRequest, ToolSpec
 from ._codec import (
-    Codec,
     Entry,
+    JsonCodec,
     base64,
     call_arguments,
     call_name,
@@ -21,11 +21,11 @@ from ._codec import (
     file_text,
     with_schema,
 )
-from ._fields import Headers, Json, string
+from ._fields import Json, string
 from ._messages_reply import THINKING, MessagesReply, text_of
 from ._strict import ANTHROPIC_OUTPUT, ANTHROPIC_TOOL, closed, is_strict
 
-_BINDING_BETA = b"thinking-binding-controls-2026-08-01"
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _MAX_STRICT_TOOLS = 20
 _MAX_TOKENS, _MAX_TOKENS_LONG = 8192, 32_000
 _LONG_ANSWERS = r"claude-[a-z]+-[4-9]"
@@ -35,17 +35,21 @@ _NO_EFFORT = _NO_SCHEMAS + r"|claude-\w+-4-5"
 _BUDGETS = {"low": 2048, "medium": 8192, "high": 16_384}
 
 
-class MessagesCodec(Codec):
+class MessagesCodec(JsonCodec):
     protocol = "messages"
+    path = "/v1/messages"
+    key_header = "x-api-key"
     reply_type = MessagesReply
+    optional_fields = ("cache_control", "system.cache_control", "tools.strict", "thinking.display")
+    schema_fields = ("output_config",)
     call_ids = r"[a-zA-Z0-9_-]+"
     _drops_stale_thinking = False
 
-    def giving_way(self, refusal: str) -> Self | None:
+    def giving_way(self, refusal: str, request: ModelRequest) -> Self | None:
         # Recent models refuse their own thinking once anything before it has changed, as it does
         # when a history is trimmed or the instructions or tools vary.
         if self._drops_stale_thinking or "bound to a different conversation" not in refusal:
-            return super().giving_way(refusal)
+            return super().giving_way(refusal, request)
         other = copy.copy(self)
         other._drops_stale_thinking = True
         return other
@@ -56,12 +60,12 @@ class MessagesCodec(Codec):
             request = attrs.evolve(request, messages=[*map(_without_thinking, request.messages)])
         return super().body(request, model, stream)
 
-    def headers(self, headers: Headers) -> Headers:
-        if not self._drops_stale_thinking:
-            return headers
-        fields = dict(headers)
-        betas = filter(None, (fields.get(b"anthropic-beta"), _BINDING_BETA))
-        return list((fields | {b"anthropic-beta": b",".join(betas)}).items())
+    def headers(self, headers: dict[str, str]) -> dict[str, str]:
+        headers = {"anthropic-version": "2023-06-01", **headers}
+        if self._drops_stale_thinking:
+            betas = filter(None, (headers.get("anthropic-beta"), _BINDING_BETA))
+            headers["anthropic-beta"] = ",".join(betas)
+        return headers
 
     def settings(self, request: ModelRequest, model: str, stream: bool) -> Json:
         effort = "low" if request.reasoning_effort == "minimal" else request.reasoning_effort
@@ -70,7 +74,7 @@ class MessagesCodec(Codec):
         roomy = thinks or re.search(_LONG_ANSWERS, model)
         limit = request.max_output_tokens or (_MAX_TOKENS_LONG if roomy else _MAX_TOKENS)
         # At the top level, the provider moves this marker along as the history grows.
-        cache = self.extra.get("cache_control", {"type": "ephemeral"})
+        cache = self.extra(request).get("cache_control", {"type": "ephemeral"})
         fields: Json = {"max_tokens": limit, "cache_control": cache}
         output: Json = {}
         if effort == "none":

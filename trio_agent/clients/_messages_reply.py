@@ -88,8 +88,13 @@ def _billed(counts: Json) -> dict[str, int]:
 
 
 class MessagesReply(Reply):
-    def __init__(self, sink: Sink | None, on_call: Callable[[ToolCall], None] | None) -> None:
-        super().__init__(sink, on_call)
+    def __init__(
+        self,
+        sink: Sink | None,
+        on_call: Callable[[ToolCall], None] | None,
+        on_arguments: Callable[[str, str, str], None] | None = None,
+    ) -> None:
+        super().__init__(sink, on_call, on_arguments)
         self._drafts: list[_Draft] = []
         self._open: dict[int, _Draft] = {}
         self._calls: list[_Draft] = []

@@ -1,14 +1,10 @@
 """The providers: where each one is, how it is paid, and how it departs from its protocol."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Literal
-from urllib.parse import SplitResult, urlsplit
 
 import attrs
-
-from .._core.errors import ModelError
 
 ProtocolName = Literal["chat", "responses", "messages"]
 
@@ -145,87 +141,3 @@ PROVIDERS = {
         Provider("xai", "https://api.x.ai/v1", ("XAI_API_KEY",), price_list="x-ai"),
     )
 } | {"google": _GEMINI}
-
-_PATHS = {"chat": "/chat/completions", "responses": "/responses", "messages": "/v1/messages"}
-
-
-@attrs.frozen
-class Endpoint:
-    """Where requests go, and what the environment supplies for that address."""
-
-    root: SplitResult
-    provider: Provider
-    key: str | None = attrs.field(repr=False)
-    key_header: str
-    key_advice: str
-    headers: dict[str, str] = attrs.field(repr=False)
-
-    def url(self, protocol: ProtocolName) -> str:
-        return self.root._replace(path=self.root.path + _PATHS[protocol]).geturl()
-
-    def origin(self, protocol: ProtocolName) -> str:
-        # A bare protocol names no provider, so its whole address has to stand for one.
-        named = self.provider.base_url or self.provider.url_variable
-        place = self.root.hostname if named else self.root.netloc + self.root.path
-        return f"{self.provider.name}/{protocol}@{place}"
-
-
-def _split(address: str, source: str) -> SplitResult:
-    # The address itself stays out of these messages: it may hold a secret.
-    try:
-        url = urlsplit(address.strip())
-        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
-    except ValueError:
-        valid = False
-    if not valid or not all("!" <= character <= "~" for character in address.strip()):
-        raise ValueError(f"{source} must be an ASCII address such as 'https://example.com/v1'")
-    if url.username is not None:
-        raise ValueError(f"{source} must hold no credentials: use api_key or extra_headers")
-    return url
-
-
-def _server(url: SplitResult) -> tuple[str, str | None, int]:
-    return url.scheme, url.hostname, url.port or (443 if url.scheme == "https" else 80)
-
-
-def locate(provider: Provider, base_url: str | None, has_key: bool) -> Endpoint:
-    """Combine the arguments and the environment. `has_key` says that the caller brought one."""
-    trusted = [urlsplit(provider.base_url)] if provider.base_url else []
-    if provider.url_variable and (address := os.environ.get(provider.url_variable)):
-        trusted.insert(0, _split(address, provider.url_variable))
-    if base_url is None and not trusted:
-        other = f", or set {provider.url_variable}" if provider.url_variable else ""
-        raise ValueError(f"{provider.name!r} has no address of its own: pass base_url{other}")
-    url = trusted[0] if base_url is None else _split(base_url, "base_url")
-
-    protocol, path = provider.protocol, url.path.rstrip("/")
-    if protocol == "messages":
-        path = path.removesuffix("/v1")
-    elif provider.name == "azure" and path in ("", "/openai"):
-        path = "/openai/v1"
-
-    key = variable = None
-    headers = {"anthropic-version": "2023-06-01"} if protocol == "messages" else {}
-    advice = "" if has_key else "No key was sent: pass api_key."
-    variables = " or ".join(provider.key_variables)
-    if _server(url) in map(_server, trusted):
-        for header, name in provider.header_variables.items():
-            if value := os.environ.get(name):
-                headers[header] = value
-        if variables and not has_key:
-            found = (name for name in provider.key_variables if os.environ.get(name, "").strip())
-            if (variable := next(found, None)) is None:
-                raise ModelError(f"No key for {provider.name}: set {variables}, or pass api_key.")
-            key, advice = os.environ[variable], f"The key came from {variable}."
-    elif variables and not has_key:
-        advice += f" {variables} goes only to the provider's own address."
-
-    bearer = protocol != "messages" or variable == "ANTHROPIC_AUTH_TOKEN"
-    return Endpoint(
-        url._replace(path=path, fragment=""),
-        provider,
-        key,
-        "authorization" if bearer else "x-api-key",
-        advice,
-        headers,
-    )

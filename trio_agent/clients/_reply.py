@@ -9,7 +9,7 @@ import attrs
 from .._core.errors import ModelError
 from .._core.jsontext import dumps, loads
 from .._core.messages import Message, Native, ToolCall
-from .._core.model import NO_USAGE, REFUSED, Sink, Usage
+from .._core.model import NO_USAGE, REFUSED, Citation, HostedCall, Sink, Usage
 from ._fields import Json, amount, count, details, label, malformed
 from ._prices import Billing
 
@@ -27,12 +27,19 @@ class Content:
     calls: list[ToolCall]
     parts: Sequence[Json]
     positions: dict[str, int]
+    hosted_calls: tuple[HostedCall, ...] = ()
+    citations: tuple[Citation, ...] = ()
 
 
 class Reply(ABC):
     """Builds one reply, from a whole body or from a stream's events. Raises only `ModelError`."""
 
-    def __init__(self, sink: Sink | None, on_call: Callable[[ToolCall], None] | None) -> None:
+    def __init__(
+        self,
+        sink: Sink | None,
+        on_call: Callable[[ToolCall], None] | None,
+        on_arguments: Callable[[str, str, str], None] | None = None,
+    ) -> None:
         self.complete = False
         self.finish_reason: str | None = None
         self.usage = NO_USAGE
@@ -47,6 +54,7 @@ class Reply(ABC):
         self.announced: list[ToolCall] = []
         self._sink = sink
         self._on_call = on_call
+        self._on_arguments = on_arguments
         self._announcing = on_call is not None
 
     @abstractmethod
@@ -58,6 +66,9 @@ class Reply(ABC):
 
     @abstractmethod
     def content(self) -> Content: ...
+
+    def read_end(self) -> None:  # noqa: B027
+        """Called when a stream's HTTP body has ended and is known not to have been cut short."""
 
     def resume(self, origin: str) -> Message | None:
         """If the provider only paused, the message that makes it go on, into this same reply."""
@@ -74,6 +85,11 @@ class Reply(ABC):
             self.thought.append(delta)
             if self._sink is not None:
                 self._sink.reasoning(delta)
+
+    def show_arguments(self, call_id: str, name: str, delta: str) -> None:
+        """Publish the next piece of a call's arguments."""
+        if delta and self._on_arguments is not None:
+            self._on_arguments(call_id, name, delta)
 
     def announce(self, calls: Iterable[ToolCall]) -> None:
         """Pass on `calls`, which follow those announced, until one proves not to be whole."""

@@ -10,8 +10,8 @@ from .._core.attachments import File, Image
 from .._core.messages import Message, ToolCall
 from .._core.model import ModelRequest, Sink, ToolSpec
 from ._codec import (
-    Codec,
     Entry,
+    JsonCodec,
     address,
     call_arguments,
     call_name,
@@ -85,8 +85,13 @@ def _call(number: int, item: Json) -> ToolCall:
 
 
 class ResponsesReply(Reply):
-    def __init__(self, sink: Sink | None, on_call: Callable[[ToolCall], None] | None) -> None:
-        super().__init__(sink, on_call)
+    def __init__(
+        self,
+        sink: Sink | None,
+        on_call: Callable[[ToolCall], None] | None,
+        on_arguments: Callable[[str, str, str], None] | None = None,
+    ) -> None:
+        super().__init__(sink, on_call, on_arguments)
         self._output: list[Json] = []
         self._drafts: list[_Draft] = []
         self._calls: list[_Draft] = []
@@ -233,9 +238,12 @@ class ResponsesReply(Reply):
         return Content(_text(items), reasoning, calls, items, positions)
 
 
-class ResponsesCodec(Codec):
+class ResponsesCodec(JsonCodec):
     protocol = "responses"
+    path = "/responses"
     reply_type = ResponsesReply
+    optional_fields = ("include", "store", "reasoning.summary", "tools.strict")
+    schema_fields = ("text.format", "json_schema")
     history_field = "input"
     attachments_in_results: ClassVar[bool] = True
     refuses_reasoning_last: ClassVar[bool] = True

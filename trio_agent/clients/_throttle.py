@@ -1,24 +1,28 @@
-"""When a client may send: its own limits, and what the provider's 429s have taught it.
+"""Decides when a request may be sent, from the client's limits and the provider's 429s.
 
-After a 429, every request for that model waits out one cool-down. They then go in order of
-arrival, no more at once than the provider was still serving. That window grows again as TCP's
-does: quickly up to half the load that was refused, and slowly beyond.
+Providers limit each key, and usually each model, so each key and model has a queue of its own.
+After a 429, every request in that queue waits for one cool-down. They are then sent in order of
+arrival, and no more at once than the provider was still serving. That window grows again like
+TCP's: quickly up to half of the load that was refused, and slowly beyond it.
 """
 
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import trio
 
 from .._core.errors import ModelError
 
-# Longer than this, a provider's wait is an outage: requests fail rather than queue.
+# A wait of more seconds than this counts as an outage: requests fail, and do not queue.
 _PATIENCE = 120
-# The cool-down if the provider names none. It doubles while the provider accepts nothing.
+# The cool-down when the provider names none. It doubles for as long as nothing is accepted.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 16
 _MAX_REQUEUES = 5
-# A timer fires late. Up to this much is made up for, or a high rate would never be reached.
+# Timers fire late. We make up for this many seconds of that, or a high rate could not be reached.
 _LATENESS = 0.05
+# For all keys together, unless `max_concurrency` is higher. A process often has 1,024 descriptors.
+_MAX_CONNECTIONS = 512
 
 
 class _Pace:
@@ -34,7 +38,7 @@ class _Pace:
 
 
 class _Gate:
-    """The queue for one model, which is what providers limit."""
+    """The queue for one key and model."""
 
     def __init__(self, pace: _Pace, slots: trio.Semaphore) -> None:
         self.accepted = 0
@@ -51,6 +55,12 @@ class _Gate:
 
     def is_cooling_down(self) -> bool:
         return self._resume_at > trio.current_time()
+
+    def is_unused(self) -> bool:
+        """Whether a new gate would behave in the same way as this one."""
+        last_wait_ends = max(self._resume_at + _LONGEST_PAUSE, self._pace.next_at)
+        idle = not self._in_flight and not self._line.locked()
+        return idle and last_wait_ends < trio.current_time()
 
     def _opens_at(self) -> float:
         if self._in_flight + 1 > self._window:
@@ -71,7 +81,7 @@ class _Gate:
             self._pace.take_turn()
 
     async def _wait_for_turn(self) -> None:
-        # The slots serve every model, so none is held while this gate is shut.
+        # The key's other models share the slots, so never hold one while this gate is closed.
         while True:
             while not self._is_open():
                 self._check_patience()
@@ -121,33 +131,83 @@ class _Gate:
         self._window = max(1, min(self._window, self._in_flight - 1))
 
 
-class Throttle:
+class _Tenant:
+    """One key's limits, which all of its models share."""
+
     def __init__(self, max_concurrency: int, requests_per_minute: float | None) -> None:
+        self.gates: dict[str, _Gate] = {}
         self._slots = trio.Semaphore(max_concurrency)
         self._pace = _Pace(requests_per_minute)
-        self._gates: dict[str, _Gate] = {}
 
-    def is_cooling_down(self, model: str | None) -> bool:
-        return model in self._gates and self._gates[model].is_cooling_down()
+    def gate(self, model: str) -> _Gate:
+        if model not in self.gates:
+            self.gates[model] = _Gate(self._pace, self._slots)
+        return self.gates[model]
 
-    async def run(self, model: str, send: Callable[[Callable[[], None]], Awaitable[None]]) -> None:
-        """Await `send(on_accepted)` when its turn comes."""
-        if (gate := self._gates.get(model)) is None:
-            gate = self._gates[model] = _Gate(self._pace, self._slots)
+
+class Throttle:
+    """The queues of one client."""
+
+    def __init__(self, max_concurrency: int, requests_per_minute: float | None) -> None:
+        self._new_tenant = partial(_Tenant, max_concurrency, requests_per_minute)
+        self._connections = trio.Semaphore(max(max_concurrency, _MAX_CONNECTIONS))
+        self._tenants: dict[str | None, _Tenant] = {}
+        self._sweep_at = 0
+        self._refused: dict[tuple[str | None, str], _Gate] = {}
+
+    def cooling_keys(self, model: str) -> set[str | None]:
+        """Return the keys whose requests for `model` are being held back by a 429."""
+        self._refused = {at: gate for at, gate in self._refused.items() if gate.is_cooling_down()}
+        return {key for key, refused_model in self._refused if refused_model == model}
+
+    def _gate(self, key: str | None, model: str) -> _Gate:
+        if key not in self._tenants:
+            if len(self._tenants) >= self._sweep_at:
+                self._forget_unused_keys()
+            self._tenants[key] = self._new_tenant()
+        return self._tenants[key].gate(model)
+
+    def _forget_unused_keys(self) -> None:
+        self._tenants = {
+            key: tenant
+            for key, tenant in self._tenants.items()
+            if not all(gate.is_unused() for gate in tenant.gates.values())
+        }
+        self._refused = {at: gate for at, gate in self._refused.items() if at[0] in self._tenants}
+        self._sweep_at = 2 * len(self._tenants) + 16  # So the cost for each key is constant.
+
+    async def run(
+        self, key: str | None, model: str, send: Callable[[Callable[[], None]], Awaitable[None]]
+    ) -> None:
+        """Wait for this request's turn, and then await `send(on_accepted)`."""
+        gate = self._gate(key, model)
         for requeues in range(_MAX_REQUEUES + 1):
             accepted = gate.accepted
             await gate.enter()
             try:
-                await send(gate.accept)
+                await self._send_with_connection(send, gate)
                 return
             except ModelError as error:
                 wait = error.retry_after
                 if error.status != 429 or not error.retryable or (wait or 0) > _PATIENCE:
                     raise
                 gate.refuse(wait)
-                # If others got through meanwhile, this request only lost a race with its own
-                # client's. That must not use up its run's retries, or no large batch would end.
+                self._refused[key, model] = gate
+                # If other requests were accepted meanwhile, this one only lost a race with them.
+                # That must not use up its run's retries, or a large batch could never finish.
                 if gate.accepted == accepted or requeues == _MAX_REQUEUES:
                     raise
             finally:
                 gate.leave()
+
+    async def _send_with_connection(
+        self, send: Callable[[Callable[[], None]], Awaitable[None]], gate: _Gate
+    ) -> None:
+        try:
+            self._connections.acquire_nowait()
+        except trio.WouldBlock:
+            await self._connections.acquire()
+        try:
+            await send(gate.accept)
+        finally:
+            self._connections.release()

@@ -1,183 +1,182 @@
-"""The one HTTP transport: POST a body, and hand the reply to a receiver as it arrives.
+"""Posts a request with httpx2, and hands the reply to an `Exchange` as it arrives.
 
-This module is imported when a client is entered, since httpcore2 is slow to load.
+httpx2 is slow to import, so this module is imported only when a client is entered.
 """
 
+import contextlib
+import socket
 import ssl
-import urllib.request
-import zlib
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Callable
-from functools import cache
-from typing import TYPE_CHECKING, Protocol, cast
-from urllib.parse import SplitResult, unquote, urlsplit
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from functools import lru_cache, partial
+from typing import Any, cast
 
-import httpcore2
+import httpx2
 import trio
+import trio.testing
 
 from .._core.errors import ModelError, describe
-from ._fields import Headers
-from ._sockets import Backend, Stream
+from ._exchange import Exchange
+from ._protocol import HttpRequest
 
-if TYPE_CHECKING:
-    import httpx2
-
-# Shorter than the minute after which load balancers and NATs commonly drop an idle connection.
-_KEEP_ALIVE = 30
-_FAULTS = (
-    httpcore2.NetworkError,
-    httpcore2.ProtocolError,
-    httpcore2.ProxyError,
-    httpcore2.TimeoutException,
-    zlib.error,
-)
+# Load balancers and NATs commonly drop a connection that has been idle for a minute.
+_IDLE_SECONDS = 30
+_CLOSE_SECONDS = 5
+# More than httpx2 reads from a socket at once.
+_READ_AHEAD_BYTES = 2**18
+# A model can be silent for minutes. TCP keep-alive probes stop a NAT from dropping the connection
+# meanwhile, and detect a peer that has vanished. macOS calls TCP_KEEPIDLE "TCP_KEEPALIVE".
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 45, "TCP_KEEPALIVE": 45, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 5}
 
 
-class Receiver(Protocol):
-    headers: dict[str, str]
+class Transport:
+    """Sends one client's requests, through the application's httpx2 transport or our own.
 
-    def start(self, status: int, headers: Headers, /) -> None: ...
-    def feed(self, chunk: bytes, /) -> None: ...
+    Creating one may read the system's certificates, so do it in a thread.
+    """
+
+    def __init__(
+        self,
+        given: httpx2.AsyncBaseTransport | None,
+        ssl_context: ssl.SSLContext | None,
+        connect_timeout: float,
+    ) -> None:
+        if given is not None and not isinstance(given, httpx2.AsyncBaseTransport):
+            raise TypeError("transport must be an httpx2.AsyncBaseTransport")
+        self._transport = _SmallPools(ssl_context) if given is None else given
+        self._owned = given is None
+        self._timeouts = httpx2.Timeout(None, connect=connect_timeout).as_dict()
+        self._parse_url = lru_cache(httpx2.URL)
+
+    async def post(self, request: HttpRequest, exchange: Exchange) -> None:
+        """Send `request` and feed the reply to `exchange`. If that is interrupted, hang up."""
+        await trio.lowlevel.checkpoint()  # A mock transport may never reach a checkpoint.
+        url = self._parse_url(request.url)
+        outgoing = httpx2.Request("POST", url, headers=request.headers, content=request.body)
+        outgoing.extensions["timeout"] = self._timeouts
+        try:
+            response = await self._transport.handle_async_request(outgoing)
+            response.stream = _ClosingStream(response.stream)
+            chunks = response.aiter_bytes()
+            try:
+                exchange.start(response.status_code, dict(response.headers.items()))
+                # This loop does not yield to the scheduler between the chunks of one socket read.
+                # A consumer of a busy stream therefore wakes once for all of them.
+                async for chunk in chunks:
+                    exchange.feed(chunk)
+                    await trio.lowlevel.checkpoint_if_cancelled()
+            except BaseException:
+                # Shielded, because a cancelled request must still release its connection.
+                with trio.move_on_after(_CLOSE_SECONDS, shield=True):
+                    await chunks.aclose()
+                    await response.aclose()
+                raise
+        except (httpx2.RequestError, OSError, UnicodeError) as error:
+            raise _network_error(error, url.netloc.decode()) from None
+
+    async def aclose(self) -> None:
+        """Close our own connections. The application closes a transport that it passed in."""
+        if self._owned:
+            # Shielded, because a client that is left by a cancellation must not leak sockets.
+            with trio.move_on_after(_CLOSE_SECONDS, shield=True):
+                await self._transport.aclose()
 
 
-class Transport(Protocol):
-    async def post(self, url: str, headers: Headers, body: bytes, receiver: Receiver, /) -> None:
-        """Raises `ModelError`, or what `receiver` raises. Hangs up unless the reply was read."""
-
-    async def aclose(self) -> None: ...
-
-
-def _fault(error: Exception, where: str) -> ModelError:
+def _network_error(error: Exception, server: str) -> ModelError:
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, ssl.SSLCertVerificationError):
         cause = cause.__cause__ or cause.__context__
     if cause is not None:
         return ModelError(
-            f"The TLS certificate of {where} was refused ({cause}). If it comes from your own "
+            f"The TLS certificate of {server} was refused ({cause}). If it comes from your own "
             "authority, set SSL_CERT_FILE or pass ssl_context."
         )
-    kind = type(error).__name__  # httpcore2 and httpx2 name their errors alike.
-    if kind == "ConnectTimeout":
-        message = f"Could not connect to {where} within connect_timeout. Check the network."
-    elif kind in ("ConnectError", "ProxyError"):
-        message = f"Could not connect to {where} ({error}). Check base_url and the network."
+    if isinstance(error, httpx2.ConnectTimeout):
+        message = f"Could not connect to {server} within connect_timeout. Check the network."
+    elif isinstance(error, httpx2.ConnectError | httpx2.ProxyError | UnicodeError):
+        message = f"Could not connect to {server} ({error}). Check base_url, and any proxy."
     else:
-        message = f"The connection to {where} broke ({describe(error)}). Try again."
+        message = f"The connection to {server} broke ({describe(error)}). Try again."
     return ModelError(message, retryable=True)
 
 
-def _inflating(feed: Callable[[bytes], None]) -> Callable[[bytes], None]:
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # Either header.
+class _ClosingStream(httpx2.AsyncByteStream):
+    """A reply's body that can be closed part-way without a `ResourceWarning`.
 
-    def inflate(chunk: bytes) -> None:
-        # A piece at a time, so that the receiver's limit on size also bounds the memory.
-        while piece := inflater.decompress(chunk, 2**16):
-            feed(piece)
-            chunk = inflater.unconsumed_tail
-
-    return inflate
-
-
-def _environment_proxy(url: SplitResult) -> SplitResult | None:
-    proxies = urllib.request.getproxies()
-    address = proxies.get(url.scheme) or proxies.get("all")
-    if not address or any(map(urllib.request.proxy_bypass, (url.netloc, url.hostname or ""))):
-        return None
-    proxy = urlsplit(address if "://" in address else f"http://{address}")
-    if proxy.scheme not in ("http", "https", "socks5", "socks5h") or not proxy.hostname:
-        raise ValueError("The environment's proxy must be an http, https or socks5 address")
-    if proxy.scheme.startswith("socks"):
-        try:
-            import socksio  # type: ignore[import-not-found,unused-ignore]  # noqa: F401
-        except ImportError:
-            raise ImportError("A SOCKS proxy needs: pip install 'httpcore2[socks]'") from None
-    return proxy
-
-
-async def _deliver(response: httpcore2.Response, receiver: Receiver) -> None:
-    """Feed `receiver` once for each read of the socket, which may hold hundreds of chunks."""
-    arrived: list[bytes] = []
-    feed = receiver.feed
-
-    def flush() -> None:
-        if arrived:
-            data = b"".join(arrived)
-            arrived.clear()
-            feed(data)
-
-    stream: Stream = response.extensions["network_stream"]
-    chunks = cast("AsyncGenerator[bytes]", aiter(cast("AsyncIterable[bytes]", response.stream)))
-    try:
-        receiver.start(response.status, response.headers)
-        if receiver.headers.get("content-encoding") in ("gzip", "deflate"):
-            feed = _inflating(feed)  # We ask for no compression, but not every proxy heeds that.
-        stream.before_read = flush
-        async for chunk in chunks:
-            arrived.append(chunk)
-    finally:
-        stream.before_read = None
-        await chunks.aclose()
-        await response.aclose()
-        flush()  # What came before a fault in the framing still counts.
-
-
-class PooledTransport:
-    """httpcore2, with a pool for each request in flight.
-
-    A pool looks at all its connections on every request, so one large pool costs more for each
-    request than all else that a run does. Creating this reads the system's certificates.
+    httpx2 reads a body through nested async generators, and closing the outer one abandons the
+    inner ones. A cancellation is raised in the innermost, so it ends them all.
     """
 
-    def __init__(
-        self, url: SplitResult, ssl_context: ssl.SSLContext | None, connect_timeout: float
-    ) -> None:
-        self._parse = cache(httpcore2.URL)
-        self._host = (b"host", url.netloc.encode())
-        self._where = url.netloc
-        self._extensions = {"timeout": {"connect": connect_timeout}}
-        if ssl_context is None and url.scheme == "https":
-            ssl_context = httpcore2.default_ssl_context()
-        self._ssl_context = ssl_context
-        self._proxy = None
-        if proxy := _environment_proxy(url):
-            place = proxy.netloc.rpartition("@")[2]
-            login = unquote(proxy.username or "").encode(), unquote(proxy.password or "").encode()
-            self._proxy = httpcore2.Proxy(f"{proxy.scheme}://{place}", login if login[0] else None)
-            self._where += f" through the proxy {place}"
-        self._idle: deque[tuple[float, httpcore2.AsyncConnectionPool]] = deque()
-        self._busy: set[httpcore2.AsyncConnectionPool] = set()
+    def __init__(self, stream: object) -> None:
+        assert isinstance(stream, httpx2.AsyncByteStream)
+        self._stream = stream
+        self._chunks = aiter(stream)
 
-    def _new_pool(self) -> httpcore2.AsyncConnectionPool:
-        return httpcore2.AsyncConnectionPool(
-            self._ssl_context, self._proxy, network_backend=Backend()
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    def __anext__(self) -> Awaitable[bytes]:
+        return anext(self._chunks)
+
+    async def aclose(self) -> None:
+        if getattr(self._chunks, "ag_frame", None) is not None:  # It is an unfinished generator.
+            room = _READ_AHEAD_BYTES  # A mock's body may have no end and no checkpoint.
+            with trio.CancelScope() as scope, contextlib.suppress(Exception):
+                scope.cancel()
+                while room > 0:
+                    room -= 1 + len(await anext(self._chunks))
+            await cast("AsyncGenerator[bytes]", self._chunks).aclose()
+        await self._stream.aclose()
+
+
+class _SmallPools(httpx2.AsyncBaseTransport):
+    """Gives each request in flight an `httpx2.AsyncClient` of its own, and reuses idle ones.
+
+    An httpx2 pool scans all of its connections on every request, so with hundreds of runs at once
+    a single pool costs more than everything else that they do. We use clients, and not bare
+    transports, because it is the client that reads the proxy variables.
+    """
+
+    def __init__(self, ssl_context: ssl.SSLContext | None) -> None:
+        self._new_pool = partial(
+            httpx2.AsyncClient,
+            verify=ssl_context or httpx2.create_ssl_context(),
+            limits=httpx2.Limits(keepalive_expiry=_IDLE_SECONDS),
         )
+        # Making the first pool now reports a bad proxy address when the client is entered.
+        self._unused = [self._new_pool()]
+        self._busy: set[httpx2.AsyncClient] = set()
+        self._idle: deque[tuple[float, httpx2.AsyncClient]] = deque()  # With the time to close it.
 
-    async def post(self, url: str, headers: Headers, body: bytes, receiver: Receiver) -> None:
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        request.url = _UrlWithHiddenQuery(request.url)
+        try:
+            return await self._send(request)
+        except _UnsolicitedReply:
+            return await self._send(request)  # That connection is now closed.
+
+    async def _send(self, request: httpx2.Request) -> httpx2.Response:
         while self._idle and self._idle[0][0] < trio.current_time():
             await self._idle.popleft()[1].aclose()
-        pool = self._idle.pop()[1] if self._idle else self._new_pool()
-        request = httpcore2.Request(
-            b"POST", self._parse(url), content=body, extensions=self._extensions
-        )
-        request.headers = [self._host, *headers, (b"content-length", b"%d" % len(body))]
-        self._busy.add(pool)
-        try:
-            response = await pool.handle_async_request(request)
-            if response.extensions["network_stream"].has_unsent():
-                # The request has not left yet, so this is something that trailed the last reply.
-                await response.aclose()
-                response = await pool.handle_async_request(request)
-            await _deliver(response, receiver)
-        except BaseException as error:
-            await pool.aclose()
-            if isinstance(error, _FAULTS):
-                raise _fault(error, self._where) from None
-            raise
+        if self._idle:
+            pool = self._idle.pop()[1]
         else:
-            if pool in self._busy:
-                self._idle.append((trio.current_time() + _KEEP_ALIVE, pool))
-        finally:
-            self._busy.discard(pool)
+            pool = self._unused.pop() if self._unused else self._new_pool()
+        self._busy.add(pool)
+        request.extensions["trace"] = _ConnectionHooks().on_event
+        try:
+            response = await pool.send(request, stream=True)
+        except BaseException:
+            self._release(pool)
+            raise
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        response.stream = _ReleasingStream(response.stream, partial(self._release, pool))
+        return response
+
+    def _release(self, pool: httpx2.AsyncClient) -> None:
+        if pool in self._busy:
+            self._busy.remove(pool)
+            self._idle.append((trio.current_time() + _IDLE_SECONDS, pool))
 
     async def aclose(self) -> None:
         pools = [*self._busy, *(pool for _, pool in self._idle)]
@@ -187,41 +186,58 @@ class PooledTransport:
             await pool.aclose()
 
 
-class BorrowedTransport:
-    """The application's own httpx2 transport, which stays the application's to close."""
+class _ReleasingStream(httpx2.AsyncByteStream):
+    """A reply's body, which calls `release` when it is closed."""
 
-    def __init__(
-        self, url: SplitResult, transport: "httpx2.AsyncBaseTransport", connect_timeout: float
-    ) -> None:
-        import httpx2
+    def __init__(self, stream: httpx2.AsyncByteStream, release: Callable[[], None]) -> None:
+        self._stream = stream
+        self._release = release
 
-        if not isinstance(transport, httpx2.AsyncBaseTransport):
-            raise TypeError("transport must be an httpx2.AsyncBaseTransport")
-        self._where = url.netloc
-        self._transport = transport
-        self._connect_timeout = connect_timeout
-
-    async def post(self, url: str, headers: Headers, body: bytes, receiver: Receiver) -> None:
-        import httpx2
-
-        await trio.lowlevel.checkpoint()  # A mock transport has none.
-        timeouts = {"timeout": {"connect": self._connect_timeout}}
-        request = httpx2.Request("POST", url, headers=headers, content=body, extensions=timeouts)
-        try:
-            response = await self._transport.handle_async_request(request)
-            chunks = response.aiter_bytes()
-            try:
-                receiver.start(response.status_code, response.headers.raw)
-                async for chunk in chunks:
-                    receiver.feed(chunk)
-                    await trio.lowlevel.checkpoint_if_cancelled()
-            finally:
-                # The connection must be given up even if the request was cancelled.
-                with trio.move_on_after(5, shield=True):
-                    await chunks.aclose()
-                    await response.aclose()
-        except (httpx2.RequestError, OSError) as error:
-            raise _fault(error, self._where) from None
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return aiter(self._stream)
 
     async def aclose(self) -> None:
-        pass
+        await self._stream.aclose()
+        self._release()
+
+
+class _UrlWithHiddenQuery(httpx2.URL):
+    """`httpx2.AsyncClient` logs each URL, and some gateways take their key in the query."""
+
+    def __str__(self) -> str:
+        return super().__str__().partition("?")[0]
+
+
+class _UnsolicitedReply(httpx2.RemoteProtocolError):
+    """The server had sent this reply before it got the request."""
+
+
+class _ConnectionHooks:
+    """Acts on the events of one request, through httpx2's `trace` extension."""
+
+    def __init__(self) -> None:
+        self._reading = contextlib.ExitStack()
+
+    async def on_event(self, event: str, info: dict[str, Any]) -> None:
+        if event.endswith("connect_tcp.complete"):
+            _enable_keep_alive(info["return_value"].get_extra_info("socket"))
+        elif event == "http11.receive_response_headers.started":
+            # Reading a socket is a checkpoint. Headers that come without one were left over from
+            # the previous reply on this connection, and may answer another user's request.
+            self._reading.enter_context(trio.testing.assert_checkpoints())
+        elif event == "http11.receive_response_headers.complete":
+            try:
+                self._reading.close()
+            except AssertionError:
+                raise _UnsolicitedReply("the server sent a reply that was not asked for") from None
+        elif event == "http11.receive_response_headers.failed":
+            with contextlib.suppress(AssertionError):
+                self._reading.close()
+
+
+def _enable_keep_alive(connection: trio.socket.SocketType) -> None:
+    with contextlib.suppress(OSError):  # Some systems define an option and then refuse it.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEP_ALIVE.items():
+            if hasattr(socket, name):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
