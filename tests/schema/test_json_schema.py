@@ -8,7 +8,8 @@ import pytest
 from hypothesis import HealthCheck, assume, given, settings, strategies as st
 
 from trio_agent._schema.compile import compile_schema
-from trio_agent._schema.dialect import DRAFT_7, DRAFT_2020, is_flat, is_simple
+from trio_agent._schema.dialect import DRAFT_7, DRAFT_2020
+from trio_agent._schema.fast_subset import reduce_to_subset
 from trio_agent._schema.schema import Invalid
 
 
@@ -117,13 +118,11 @@ def flat_schemas(draw):
     leaves = schemas(0).map(lambda each: {k: v for k, v in each.items() if k != "required"})
     unions = st.fixed_dictionaries({"anyOf": st.lists(leaves, min_size=1, max_size=3)})
     properties = draw(st.dictionaries(NAMES, leaves | unions | st.booleans(), max_size=3))
-    schema = draw(leaves | unions) | {
+    return draw(leaves | unions) | {
         "properties": properties,
         "required": [name for name in properties if draw(st.booleans())],
         "additionalProperties": draw(st.booleans()),
     }
-    assert is_flat(schema)
-    return schema
 
 
 @pytest.mark.parametrize("kind", [flat_schemas(), schemas(2)], ids=["flat", "nested"])
@@ -133,7 +132,7 @@ def flat_schemas(draw):
 @given(st.data(), st.lists(VALUES, min_size=6, max_size=6))
 def test_a_simple_schema_gets_the_same_verdicts_from_either_validator_and_draft(kind, data, values):
     schema = data.draw(kind)
-    assume(is_simple(schema))
+    assume(reduce_to_subset(schema) is not None)
     named = st.fixed_dictionaries(dict.fromkeys(schema.get("properties", ()), CONSTANTS))
     values = [*values, *data.draw(st.lists(named, min_size=3, max_size=3))]
     validate = compile_schema(schema).validate
@@ -267,9 +266,8 @@ def test_a_fault_deep_in_a_recursive_union_is_found_without_trying_every_path():
 @pytest.mark.parametrize(
     ("hint", "value", "needed"),
     [
-        ("int | None", 1.0, ["fastjsonschema"]),
-        ("list[int]", [1], ["jsonschema_rs"]),
-        ("list[date]", ["2030-01-02"], ["cattrs", "jsonschema_rs"]),
+        ("list[int]", [1], ["cattrs", "fastjsonschema"]),
+        ("list[date] | None", ["2030-01-02"], ["cattrs", "fastjsonschema"]),
     ],
 )
 def test_a_tool_imports_only_the_libraries_it_needs_and_only_when_called(hint, value, needed):

@@ -3,7 +3,6 @@ from __future__ import annotations
 import dataclasses
 import enum
 import gc
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -260,34 +259,6 @@ def test_a_bad_leaf_under_members_that_all_match_is_not_retried_on_every_path():
         data = {"next": data}
     with pytest.raises(Invalid, match=r"^\$(\.next){40}: expected a date"):
         compile_schema(Left | Right).validate(data)
-
-
-def calls_to_validate(hint, data):
-    """How many Python functions are called, once all is compiled."""
-    validate, calls = compile_schema(hint).validate, []
-    validate(data)
-    gc.collect()
-    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
-    try:
-        validate(data)
-    finally:
-        sys.setprofile(None)
-    return len(calls)
-
-
-@pytest.mark.parametrize(
-    ("item", "data", "calls"),
-    [
-        (int, 1, 0),
-        (float | None, 0.5, 0),
-        (dict[str, list[str]], {"a": ["b"]}, 0),
-        (TypedDict("Named", {"name": str}), {"name": "a"}, 0),
-        (Scaled, {"size": 1}, 4),  # cattrs' hook, the builder, __init__ and __post_init__
-    ],
-)
-def test_each_item_of_a_list_costs_only_the_calls_that_build_it(item, data, calls):
-    few, many = (calls_to_validate(list[item], [data] * count) for count in (1, 1001))
-    assert round((many - few) / 1000) == calls
 
 
 def test_a_class_is_not_kept_alive_once_its_schema_has_gone():

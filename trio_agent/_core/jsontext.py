@@ -1,6 +1,5 @@
 """Strict JSON: no NaN, no infinities, exact integers, and only valid Unicode."""
 
-import gc
 import re
 from typing import Any
 
@@ -13,6 +12,8 @@ _decode = msgspec.json.Decoder().decode
 _SURROGATE_ESCAPE = re.compile(
     r"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE
 )
+_SQUARE_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_NOT_MARKS = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 def valid_text(text: str) -> str:
@@ -35,7 +36,7 @@ def valid_json_text(text: str) -> str:
 
 
 def dumps(value: object) -> str:
-    """Compact JSON text for a value that is already known to be JSON."""
+    """Return compact JSON text for a value that is already known to be JSON."""
     return encode(value).decode()
 
 
@@ -54,15 +55,23 @@ def loads(text: str | bytes) -> Any:
 
 
 def deeper_than(limit: int, value: object, text: str | bytes) -> bool:
-    """Whether `value`, whose JSON is `text`, nests more than `limit` arrays and objects."""
-    if len(text) <= 2 * limit:
+    """Whether `value`, whose JSON is `text`, nests more than `limit` arrays and objects.
+
+    The brackets of the text are counted, since that needs no loop over the value in Python.
+    """
+    if len(text) <= 2 * limit or not isinstance(value, dict | list):
         return False
-    level = [value]
-    for _ in range(limit):
-        # The children of every list and dict, without a loop in Python. Scalars have none.
-        if not (level := gc.get_referents(*level)):
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # Keep only quotes and brackets. Most strings are then empty, and the rest are split off.
+    marks = data.translate(_SQUARE_BRACKETS, _NOT_MARKS).replace(b'""', b"")
+    brackets = b"".join(marks.split(b'"')[::2])
+    for removed in range(limit):
+        if len(brackets) <= 2 * (limit - removed):
             return False
-    return any(type(each) in (dict, list) for each in level)
+        brackets = brackets.replace(b"[]", b"")  # removes the innermost level
+    return bool(brackets)
 
 
 def shorten(text: str, limit: int) -> str:

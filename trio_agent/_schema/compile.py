@@ -1,10 +1,11 @@
-"""Telling the kinds of validator apart."""
+"""Compiling each kind of validator that users can give."""
 
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, get_origin
 
 from .json_schema import compile_json_schema
+from .output import compile_named_union
 from .python_types import compile_type, is_supported_class
 from .schema import Invalid, Schema, reason
 
@@ -26,7 +27,7 @@ def compile_schema(spec: object) -> Schema:
             parse = _guard(method)
             return Schema(parse if name == "parse" else _unwrap(parse))
     if isinstance(spec, type):
-        return compile_type(spec)  # which says that it is not supported
+        return compile_type(spec)  # raises an error that names the unsupported type
     if callable(spec):
         return Schema(_guard(spec))
     raise TypeError(
@@ -35,19 +36,27 @@ def compile_schema(spec: object) -> Schema:
     )
 
 
+def compile_output_schema(spec: object) -> Schema:
+    """Like `compile_schema`, for an agent's answer: the model names the member of a union.
+
+    `validate` takes the model's JSON, and returns the member alone.
+    """
+    return (compile_named_union(spec) if _is_hint(spec) else None) or compile_schema(spec)
+
+
 def _is_hint(spec: object) -> bool:
     return get_origin(spec) is not None or type(spec).__module__ in ("typing", "typing_extensions")
 
 
 def _guard(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Make a function of the user's raise only `Invalid`."""
+    """Check a user's validator function, and wrap it so that it raises only `Invalid`."""
     for each in (fn, type(fn).__call__):
         if inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each):
             raise TypeError(f"a validator must be a plain function, but {fn!r} is async")
     try:
         signature = inspect.signature(fn, follow_wrapped=False)
     except ValueError:
-        pass  # some built-in functions do not say
+        pass  # some built-in functions have no signature
     else:
         try:
             signature.bind(None)

@@ -1,11 +1,16 @@
-"""Reading a JSON Schema without compiling it: which draft is it? Is it simple? Is it flat?"""
+"""Reading JSON Schemas as they are written in practice: with no draft named, or a mix of drafts."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
+
+from .._core.jsontext import encode, loads
+from .patterns import strict_pattern
 
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 DRAFT_2020 = "https://json-schema.org/draft/2020-12/schema"
+
+ADVISORY = "Other forms may be accepted: the tool's own validator checks this value."
+"""The `$comment` of a subschema that is shown to the model but not enforced."""
 
 _HOLD_SCHEMAS = frozenset({
     "additionalItems", "additionalProperties", "allOf", "anyOf", "contains", "else", "if", "items",
@@ -19,14 +24,25 @@ _ONLY_2020 = frozenset({
     "$anchor", "$dynamicAnchor", "$dynamicRef", "dependentRequired", "dependentSchemas",
     "maxContains", "minContains", "prefixItems", "unevaluatedItems", "unevaluatedProperties",
 })  # fmt: skip
+_MAY_REFUSE_NULL = ("$ref", "allOf", "anyOf", "const", "else", "if", "not", "oneOf", "then")
 
-_LOOK_INSIDE = frozenset({"additionalProperties", "items", "properties", "required"})
-_MAX_DEPTH = 6  # fastjsonschema writes Python, which allows only so many nested blocks
-_MAX_WIDTH = 50  # and which is slow to compile
+JSON_TYPES = {
+    str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null",
+    list: "array", dict: "object",
+}  # fmt: skip
+"""JSON Schema's name for each class that parsed JSON is made of."""
+
+
+def pointer_to(parent: str, name: str) -> str:
+    """Return the JSON pointer to the member `name` of the object at `parent`."""
+    return f"{parent}/{name.replace('~', '~0').replace('/', '~1')}"
 
 
 def located(schema: object) -> Iterator[tuple[str, dict[str, Any]]]:
-    """`schema` and each schema inside it, except the boolean ones, with their JSON pointers."""
+    """Yield `schema` and each schema inside it, except boolean ones, with their JSON pointers.
+
+    The caller may change a schema in place. What it then contains is visited next.
+    """
     pending = [("#", schema)]
     while pending:
         pointer, each = pending.pop()
@@ -39,16 +55,46 @@ def located(schema: object) -> Iterator[tuple[str, dict[str, Any]]]:
             elif keyword in _HOLD_SCHEMAS:
                 pending.append((f"{pointer}/{keyword}", value))
             elif keyword in _NAME_SCHEMAS and type(value) is dict:
-                for name, inner in value.items():
-                    step = name.replace("~", "~0").replace("/", "~1")
-                    pending.append((f"{pointer}/{keyword}/{step}", inner))
+                parent = f"{pointer}/{keyword}"
+                pending += [(pointer_to(parent, name), inner) for name, inner in value.items()]
 
 
 def subschemas(schema: object) -> Iterator[dict[str, Any]]:
+    """Like `located`, without the pointers."""
     return (each for _, each in located(schema))
 
 
-def is_draft_7(schema: dict[str, Any]) -> bool:
+def standardize(schema: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy that names its draft, and that any validator reads as its author meant it."""
+    schema = dict(loads(encode(schema)))
+    schema.setdefault("$schema", DRAFT_7 if _is_draft_7(schema) else DRAFT_2020)
+    is_draft_4 = "draft-04" in str(schema["$schema"])
+    for each in subschemas(schema):
+        # Draft 7 lets a validator choose whether to enforce these two. Later drafts do not.
+        each.pop("contentEncoding", None)
+        each.pop("contentMediaType", None)
+        if type(each.get("pattern")) is str:
+            each["pattern"] = strict_pattern(each["pattern"])
+        if type(patterns := each.get("patternProperties")) is dict:
+            each["patternProperties"] = {strict_pattern(key): patterns[key] for key in patterns}
+        if not is_draft_4:
+            _upgrade_bounds(each)
+        if each.pop("nullable", None) is True:
+            _allow_null(each)
+    return schema
+
+
+def without_advisory_parts(schema: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy in which each subschema that is marked `ADVISORY` accepts anything."""
+    schema = dict(loads(encode(schema)))
+    for each in subschemas(schema):
+        if each.get("$comment") == ADVISORY:
+            for keyword in each.keys() - {"$defs"}:
+                del each[keyword]
+    return schema
+
+
+def _is_draft_7(schema: dict[str, Any]) -> bool:
     """Whether a schema with no `$schema` uses forms that only draft 7 has, and none of 2020-12."""
     found = False
     for each in subschemas(schema):
@@ -64,86 +110,19 @@ def is_draft_7(schema: dict[str, Any]) -> bool:
     return found
 
 
-def is_simple(schema: object, depth: int = 0) -> bool:
-    """Whether `schema` is well formed, in keywords that fastjsonschema is known to get right.
-
-    They are the commonest, and mean the same in both drafts. False says nothing about the schema.
-    """
-    if type(schema) is not dict or depth > _MAX_DEPTH:
-        return type(schema) is bool
-    for keyword, value in schema.items():
-        inner: Iterable[object]
-        if (fits := _SIMPLE_VALUES.get(keyword)) is not None and fits(value):
-            continue
-        if keyword == "properties" and type(value) is dict:
-            inner = value.values()
-        elif keyword in ("items", "additionalProperties"):
-            inner = [value]
-        elif keyword == "anyOf" and type(value) is list and value:
-            inner = value
-        else:
-            return False
-        for each in inner:
-            if not is_simple(each, depth + 1):
-                return False
-    return True
+def _upgrade_bounds(schema: dict[str, Any]) -> None:
+    """In draft 4 and OpenAPI 3.0, `exclusiveMinimum` is a boolean that qualifies `minimum`."""
+    for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if type(schema.get(flag)) is bool and schema.pop(flag) and bound in schema:
+            schema[flag] = schema.pop(bound)
 
 
-def is_flat(schema: dict[str, Any]) -> bool:
-    """Whether a simple schema looks no deeper than a few plainly named properties."""
-    _, *inner = subschemas(schema)
-    names = schema.get("properties", {})
-    return (
-        "items" not in schema
-        and type(schema.get("additionalProperties", True)) is bool
-        and all(map(_LOOK_INSIDE.isdisjoint, inner))
-        and len(names) <= _MAX_WIDTH
-        and all(map(_is_name, names))
-        and all(name in names for name in schema.get("required", ()))
-    )
-
-
-# fastjsonschema writes property names into its code, as parts of strings and of variables' names.
-_is_name = re.compile(r"[A-Za-z][A-Za-z0-9]*(?:[_-][A-Za-z0-9]+)*").fullmatch
-_TYPES = frozenset({"array", "boolean", "integer", "null", "number", "object", "string"})
-
-
-def _is_text(value: object) -> bool:
-    return type(value) is str
-
-
-def _is_count(value: object) -> bool:
-    return type(value) is int and 0 <= value < 2**53
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 2**53
-
-
-def _is_constant(value: Any) -> bool:
-    return value is None or type(value) in (str, bool) or _is_number(value)
-
-
-def _are_distinct(names: object) -> bool:
-    return type(names) is list and all(map(_is_text, names)) and len(set(names)) == len(names)
-
-
-def _is_type(value: Any) -> bool:
-    if type(value) is str:
-        return value in _TYPES
-    return bool(value) and _are_distinct(value) and _TYPES.issuperset(value)
-
-
-_SIMPLE_VALUES: dict[str, Callable[[Any], bool]] = {
-    "type": _is_type,
-    "required": _are_distinct,
-    "enum": lambda all_: (
-        type(all_) is list and 0 < len(all_) <= _MAX_WIDTH and all(map(_is_constant, all_))
-    ),
-    "default": lambda value: True,
-    "examples": lambda values: type(values) is list,
-    "$schema": lambda address: address in (DRAFT_7, DRAFT_2020),
-    **dict.fromkeys(("title", "description", "format", "$comment"), _is_text),
-    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), _is_number),
-    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), _is_count),
-}
+def _allow_null(schema: dict[str, Any]) -> None:
+    """Apply OpenAPI's `nullable: true`."""
+    kinds = [schema["type"]] if type(schema.get("type")) is str else schema.get("type")
+    if type(kinds) is list and "null" not in kinds:
+        schema["type"] = [*kinds, "null"]
+    if type(schema.get("enum")) is list and None not in schema["enum"]:
+        schema["enum"].append(None)
+    if rest := {keyword: schema.pop(keyword) for keyword in _MAY_REFUSE_NULL if keyword in schema}:
+        schema["anyOf"] = [rest, {"type": "null"}]

@@ -1,26 +1,26 @@
 """Enforcing a JSON Schema.
 
-fastjsonschema, which is the lighter import, checks a flat schema: an object of single values, as
-most tools take. jsonschema-rs checks any other, since it knows every keyword, and is many times
-quicker with a nested schema or a large value. It also finds the reason for every refusal, so that
-all read alike. A simple schema is known to be valid, so it is not compiled until it is used.
+fastjsonschema checks every schema whose keywords it gets right (see `fast_subset`), and
+jsonschema-rs checks the rest. jsonschema-rs also explains every refusal, so that messages do not
+depend on which library gave the verdict.
 """
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._core.jsontext import encode, loads
-from .dialect import DRAFT_7, DRAFT_2020, is_draft_7, is_flat, is_simple, subschemas
+from .dialect import ADVISORY, standardize, without_advisory_parts
+from .explain import Explainer
+from .fast_subset import reduce_to_subset
 from .schema import Invalid, Schema, clip, json_path, reason
 from .values import to_json
 
-if TYPE_CHECKING:
-    from .explain import Explainer
+_ADVISORY = encode(ADVISORY)
 
 
 def compile_json_schema(spec: dict[str, Any] | bool) -> Schema:
-    """Raises `ValueError` if `spec` is not a valid schema, or refers to anything outside itself."""
+    """Raises `ValueError` if `spec` is not a valid schema, or refers to another document."""
     if isinstance(spec, bool):
         spec = {} if spec else {"not": {}}
     try:
@@ -31,57 +31,48 @@ def compile_json_schema(spec: dict[str, Any] | bool) -> Schema:
 
 
 class Checker:
-    """A schema as it was when this was made, and what has been compiled from it so far."""
+    """Checks values against a copy of a schema. Raises `ValueError` if the schema is invalid.
+
+    A schema in fastjsonschema's subset is known to be valid, so it is compiled on first use: an
+    agent with hundreds of tools pays only for those that are called.
+    """
 
     def __init__(self, schema: dict[str, Any]) -> None:
         self._text = encode(schema)
-        self._accepts = self._compile_and_accept if is_simple(schema) else compile_in_full(schema)
+        if _ADVISORY in self._text:
+            self._text = encode(schema := without_advisory_parts(schema))
+        if reduce_to_subset(schema) is None:
+            self.accepts = _compile_any(schema)
+
+    @functools.cached_property
+    def accepts(self) -> Callable[[Any], bool]:
+        """A function that says whether a JSON value matches."""
+        return _compile_fast(loads(self._text))
 
     def validate(self, value: Any) -> Any:
         """Return `value`, or raise `Invalid`."""
         try:
-            if self._accepts(value):
+            if self.accepts(value):
                 return value
             message = self._explainer.explain(value)
         except (TypeError, ValueError, RecursionError) as error:
             message = f"$: expected JSON: {reason(error)}"
         raise Invalid(message)
 
-    def _compile_and_accept(self, value: Any) -> bool:
-        schema = {"$schema": DRAFT_2020} | loads(self._text)  # it is the same in either draft
-        self._accepts = _compile_flat(schema) if is_flat(schema) else compile_in_full(schema)
-        return self._accepts(value)
-
     @functools.cached_property
-    def _explainer(self) -> "Explainer":
-        from .explain import Explainer
-
-        return Explainer(_enforced(loads(self._text)))
+    def _explainer(self) -> Explainer:
+        return Explainer(standardize(loads(self._text)))
 
 
-def _enforced(schema: dict[str, Any]) -> dict[str, Any]:
-    """The schema with its draft named. Draft 7 leaves `content*` to the validator's choice."""
-    if "$schema" not in schema:
-        schema = {"$schema": DRAFT_7 if is_draft_7(schema) else DRAFT_2020, **schema}
-    if b'"content' in encode(schema):
-        return _without(schema, "contentEncoding", "contentMediaType")
-    return schema
-
-
-def _without(schema: dict[str, Any], *keywords: str) -> dict[str, Any]:
-    copy: dict[str, Any] = to_json(schema)
-    for each in subschemas(copy):
-        for keyword in keywords:
-            each.pop(keyword, None)
-    return copy
-
-
-def _compile_flat(schema: dict[str, Any]) -> Callable[[Any], bool]:
+def _compile_fast(schema: dict[str, Any]) -> Callable[[Any], bool]:
     import fastjsonschema
 
-    # It looks for "$ref" and "$id" even inside a default, so it is shown only what is enforced.
-    bare = _without(schema, "$schema", "default", "examples", "format")
-    check = fastjsonschema.compile(bare, use_default=False, detailed_exceptions=False)
+    subset: Any = reduce_to_subset(schema)
+    try:
+        check = fastjsonschema.compile(subset, use_default=False, detailed_exceptions=False)
+    except (SyntaxError, fastjsonschema.JsonSchemaDefinitionException):
+        # Its code nests too deeply for Python, or the schema requires a property that it forbids.
+        return _compile_any(schema)
     refusal = fastjsonschema.JsonSchemaValueException
 
     def accepts(value: Any) -> bool:
@@ -94,13 +85,12 @@ def _compile_flat(schema: dict[str, Any]) -> Callable[[Any], bool]:
     return accepts
 
 
-def compile_in_full(schema: dict[str, Any]) -> Callable[[Any], bool]:
-    """What says whether a value matches `schema`. Raises `ValueError` for an invalid schema."""
+def _compile_any(schema: dict[str, Any]) -> Callable[[Any], bool]:
     import jsonschema_rs
 
     try:
         validator = jsonschema_rs.validator_for(
-            _enforced(schema), validate_formats=False, offline=True
+            standardize(schema), validate_formats=False, offline=True
         )
     except jsonschema_rs.ValidationError as error:
         where = json_path(error.instance_path)

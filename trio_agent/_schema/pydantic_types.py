@@ -1,19 +1,23 @@
-"""Types that pydantic describes, reads and writes. It is imported only once one turns up."""
+"""Types that pydantic describes, builds and serialises. It is imported only when one is used."""
 
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._core.jsontext import encode
-from .builders import Build, Misfit
-from .dialect import subschemas
+from .dialect import ADVISORY, subschemas
 from .schema import clip, reason
+from .structuring import BuildError
+
+# The kinds of pydantic core schema that read an object, and by default ignore its unknown keys.
+_CLASSES = ("model", "dataclass", "typed-dict")
+_WRONG_KEYS = ("extra_forbidden", "unexpected_keyword_argument", "missing")
 
 
 def is_pydantic(cls: object) -> bool:
-    """Whether pydantic defines how `cls` is read and written."""
+    """Whether pydantic defines how `cls` is validated and serialised."""
     return "pydantic" in sys.modules and (
         hasattr(cls, "__get_pydantic_core_schema__") or hasattr(cls, "__pydantic_validator__")
     )
@@ -25,45 +29,182 @@ def is_constraint(note: object) -> bool:
     return library in ("pydantic", "annotated_types") or is_pydantic(note)
 
 
-def read_pydantic(
-    hint: Any, defs: dict[str, Any], reserve: Callable[[str], str]
-) -> tuple[dict[str, Any], Build]:
-    """The schema and builder of `hint`. Its definitions join `defs`, named by `reserve`."""
-    try:
-        import pydantic
-    except ImportError:
-        raise TypeError(f"the constraints of {hint!r} need pydantic, to be enforced") from None
-    try:
-        adapter = pydantic.TypeAdapter(hint)
-        schema = adapter.json_schema()
-    except Exception as error:
-        raise TypeError(f"pydantic cannot describe {hint!r}: {reason(error)}") from error
-    names = {name: reserve(name) for name in schema.get("$defs", ())}
-    for each in subschemas(schema):
-        each.pop("discriminator", None)  # an OpenAPI note, which repeats the old names
-        if (name := each.get("$ref", "").removeprefix("#/$defs/")) in names:
-            each["$ref"] = f"#/$defs/{names[name]}"
-    defs |= {names[name]: each for name, each in schema.pop("$defs", {}).items()}
+class PydanticType:
+    """A type that pydantic handles. Raises `TypeError` if pydantic cannot describe it.
 
-    def build(value: Any) -> Any:
+    A model ignores unknown keys, so in a union a model with no required fields would match any
+    object, and a faulty answer meant for another member would be lost. Models therefore refuse
+    unknown keys if `in_union` is set, or if the type contains such a union itself.
+    """
+
+    def __init__(self, hint: Any, *, in_union: bool) -> None:
         try:
-            return adapter.validator.validate_json(encode(value))
-        except pydantic.ValidationError as error:
-            first = error.errors(include_url=False)[0]
-            misfit = Misfit(f"{clip(first['msg'], 1000)}, got {clip(repr(first['input']))}", error)
-            misfit.path += first["loc"]
-            raise misfit from None
+            import pydantic
+        except ImportError:
+            raise TypeError(f"install pydantic to enforce the constraints of {hint!r}") from None
+        self._hint = hint
+        try:
+            self._adapter = pydantic.TypeAdapter(hint)
+            self._schema = self._adapter.json_schema(schema_generator=_schema_generator())
         except Exception as error:
-            raise Misfit(reason(error), error) from None
+            raise TypeError(f"pydantic cannot describe {hint!r}: {reason(error)}") from error
+        self._validate: Callable[[bytes], Any] = self._adapter.validator.validate_json
+        self._drops_unknown_keys = _ignores_extra(hint)
+        if in_union or _has_union_of_classes(self._adapter.core_schema):
+            self._drops_unknown_keys = False
+            self._validate = _closed_validator(self._adapter.core_schema)
+            for each in subschemas(self._schema):
+                if "properties" in each:
+                    each.setdefault("additionalProperties", False)
 
-    return schema, build
+    def describe(self, defs: dict[str, Any], reserve: Callable[[str], str]) -> dict[str, Any]:
+        """Return the JSON Schema. Its definitions move to `defs`, under names from `reserve`."""
+        schema = self._schema
+        names = {name: reserve(name) for name in schema.get("$defs", ())}
+        for each in subschemas(schema):
+            each.pop("discriminator", None)  # an OpenAPI annotation that uses the old names
+            if (name := each.get("$ref", "").removeprefix("#/$defs/")) in names:
+                each["$ref"] = f"#/$defs/{names[name]}"
+        defs |= {names[name]: each for name, each in schema.pop("$defs", {}).items()}
+        return schema
+
+    def build(self, value: Any) -> Any:
+        """Validate JSON with pydantic. Raises `BuildError`."""
+        from pydantic import ValidationError
+
+        try:
+            return self._validate(encode(value))
+        except ValidationError as error:
+            # In a union, the members that expect other keys are not the ones that were meant.
+            faults = error.errors(include_url=False)
+            fault = min(faults, key=lambda each: each["type"] in _WRONG_KEYS)
+            problem = f"{clip(fault['msg'], 1000)}, got {clip(repr(fault['input']))}"
+            raise BuildError(problem, error, list(_path(value, fault))) from None
+        except Exception as error:
+            raise BuildError(reason(error), error) from None
+
+    def is_instance(self, value: Any) -> bool:
+        """Whether `value` is of this type already. A model's validators do not run again."""
+        if isinstance(self._hint, type) and not isinstance(value, self._hint):
+            return False
+        if self._drops_unknown_keys and type(value) is not self._hint:
+            return False  # pydantic users rely on a base model to hide the fields of a subclass
+        try:
+            if not isinstance(self._hint, type) and not _holds_model(value):
+                return False  # plain data has yet to go through the validators in `Annotated`
+            self._adapter.dump_python(value, warnings="error")  # checks the types of the fields
+            return isinstance(self._hint, type) or bool(
+                self._adapter.validate_python(value, strict=True) == value
+            )
+        except Exception:
+            return False
 
 
-def dump_pydantic(value: Any) -> Any:
-    """What pydantic would write as JSON, with any NaN or infinity still there to be refused."""
+def _ignores_extra(hint: Any) -> bool:
+    config = getattr(hint, "model_config", None) if isinstance(hint, type) else None
+    return config is not None and config.get("extra") in (None, "ignore")
+
+
+def _holds_model(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_model, items))
+    return is_pydantic(type(value))
+
+
+def _path(value: Any, fault: Any) -> Iterator[str | int]:
+    """Yield the steps to a fault, without the names of union members that pydantic adds."""
+    for step in fault["loc"]:
+        if (type(value) is dict and step in value) or (
+            type(value) is list and step in range(len(value))
+        ):
+            value = value[step]
+            yield step
+    if fault["type"] == "missing":
+        yield from fault["loc"][-1:]
+
+
+@functools.cache
+def _schema_generator() -> Any:
+    """Return a generator that marks as `ADVISORY` whatever a user's validator sees first.
+
+    Such a validator is there to accept input that the schema does not describe.
+    """
+    from pydantic.json_schema import GenerateJsonSchema
+
+    def mark(core: Any, schema: dict[str, Any]) -> dict[str, Any]:
+        module = getattr(core["function"]["function"], "__module__", None) or ""
+        is_pydantics_own = module.partition(".")[0] == "pydantic"
+        return schema if is_pydantics_own else schema | {"$comment": ADVISORY}
+
+    class Generator(GenerateJsonSchema):
+        def function_before_schema(self, schema: Any) -> dict[str, Any]:
+            return mark(schema, super().function_before_schema(schema))
+
+        def function_wrap_schema(self, schema: Any) -> dict[str, Any]:
+            return mark(schema, super().function_wrap_schema(schema))
+
+        def function_plain_schema(self, schema: Any) -> dict[str, Any]:
+            return mark(schema, super().function_plain_schema(schema))
+
+    return Generator
+
+
+def _core_nodes(node: Any) -> Iterator[dict[str, Any]]:
+    """Yield every schema in a pydantic core schema."""
+    if type(node) is dict:
+        if type(node.get("type")) is str:
+            yield node
+            node = {key: node[key] for key in node.keys() - {"default", "metadata"}}
+        node = list(node.values())
+    if type(node) in (list, tuple):
+        for each in node:
+            yield from _core_nodes(each)
+
+
+def _has_union_of_classes(core: Any) -> bool:
+    """Whether a union with no discriminator has two members that can hold an object."""
+    objects = (*_CLASSES, "definition-ref", "dict")
+    return any(
+        sum(any(n["type"] in objects for n in _core_nodes(each)) for each in node["choices"]) > 1
+        for node in _core_nodes(core)
+        if node["type"] == "union"
+    )
+
+
+def _closed_validator(core: Any) -> Callable[[bytes], Any]:
+    """Return a validator that refuses unknown keys, except in models with `extra="allow"`."""
+    import pydantic
+    from pydantic_core import SchemaValidator
+
+    def copy(node: Any) -> Any:
+        if type(node) is dict:
+            return {key: copy(each) for key, each in node.items()}
+        return type(node)(map(copy, node)) if type(node) in (list, tuple) else node
+
+    for node in _core_nodes(core := copy(core)):
+        if node.get("extra_behavior") == "ignore":
+            node["extra_behavior"] = "forbid"
+        if node["type"] in _CLASSES:
+            config = node.setdefault("config", {})
+            if config.get("extra_fields_behavior") != "allow":
+                config["extra_fields_behavior"] = "forbid"
+    try:
+        # Without this, pydantic would reuse the validator that each class already has.
+        return SchemaValidator(core, _use_prebuilt=False).validate_json
+    except TypeError:  # pydantic before 2.13. Version 2.12 can forbid extra keys in every model.
+        options: Any = {"extra": "forbid"} if pydantic.VERSION.startswith("2.12") else {}
+        return functools.partial(SchemaValidator(core).validate_json, **options)
+
+
+def dump_pydantic(value: Any, *, computed: bool) -> Any:
+    """Return what pydantic would write as JSON, but with any NaN or infinity still in it."""
     cls: type = type(value)
-    dump = functools.partial(_adapter(cls).dump_python, value, by_alias=True)
-    return _restore_floats(dump(mode="json"), dump(warnings=False))
+    dump = functools.partial(
+        _adapter(cls).dump_python, value, by_alias=True, round_trip=not computed
+    )
+    written = dump(mode="json")
+    return _restore_floats(written, dump(warnings=False))
 
 
 @functools.lru_cache(256)

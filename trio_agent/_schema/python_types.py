@@ -3,24 +3,27 @@
 import collections
 import contextlib
 import enum
+import functools
 import re
 import sys
 import types
 import typing
 from collections import abc
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import attrs
 import typing_extensions
 
-from . import builders, shapes
+from . import shapes
+from .dialect import ADVISORY, subschemas
 from .hints import NO_DEFAULT, Field, fields_of, is_named_tuple, is_record, resolve, substitute
 from .json_schema import Checker
-from .pydantic_types import is_constraint, is_pydantic, read_pydantic
+from .pydantic_types import PydanticType, is_constraint, is_pydantic
 from .scalars import scalar
 from .schema import Invalid, Schema, clip
 from .shapes import Shape
+from .structuring import Builder, Custom
 from .values import to_json
 
 _ARRAYS: dict[Any, type] = {
@@ -47,22 +50,17 @@ def is_supported_class(cls: Any) -> bool:
 def compile_type(hint: Any) -> Schema:
     """Raises `TypeError` if `hint`, or a type inside it, is not supported."""
     reader = TypeReader({})
-    shape = reader.read(hint)
-    document = to_json(reader.document(shape))
-    check, build = Checker(document).validate, builders.reporting(shape.build)
-    return Schema(lambda value: build(check(value)), document)
+    return reader.compile(reader.read(hint))
 
 
 @attrs.define(eq=False)
 class _Named:
-    """A class or alias. It has a `name` in `$defs` only if it contains itself."""
+    """A class or alias that has been read, or is being read."""
 
     hint: Any
-    name: str | None = None
+    in_union: bool
     shape: Shape = attrs.field(init=False)
-
-    def build(self, value: Any) -> Any:
-        return self.shape.build(value)
+    reference: Shape | None = None  # set only if it contains itself, and so goes into `$defs`
 
 
 class TypeReader:
@@ -73,9 +71,20 @@ class TypeReader:
         self._defs: dict[str, Any] = {}
         self._open: list[_Named] = []
         self._done: list[_Named] = []
+        self._in_union = False  # see `PydanticType`
 
     def document(self, shape: Shape) -> dict[str, Any]:
+        """Return the complete JSON Schema of a shape that this reader has read."""
         return shapes.document(shape, self._defs)
+
+    def compile(self, shape: Shape) -> Schema:
+        """Return the validator of a shape that this reader has read."""
+        schema = to_json(self.document(shape))
+        check, build = Checker(schema).validate, Builder(shape.hint).build
+        for each in subschemas(schema):
+            if each.get("$comment") == ADVISORY:  # only the checker needs it
+                del each["$comment"]
+        return Schema(lambda value: build(check(value)), schema, shape.is_instance)
 
     def read(self, hint: Any) -> Shape:
         """Raises `TypeError` if `hint`, or a type inside it, is not supported."""
@@ -107,10 +116,8 @@ class TypeReader:
             if origin in _OBJECTS and len(arguments) in (0, 2):
                 return shapes.mapping(*map(self.read, arguments or (str, Any)))
             if issubclass(origin, enum.Flag):
-                flags = builders.parsed(
-                    lambda bits: origin(int(bits)), f"flags of {origin.__name__}"
-                )
-                return Shape({"type": "integer", "minimum": 0}, flags)
+                flags = shapes.parsed(lambda bits: origin(int(bits)), f"flags of {origin.__name__}")
+                return Shape({"type": "integer", "minimum": 0}, flags, lambda v: type(v) is origin)
             if issubclass(origin, enum.Enum):
                 return shapes.choice(list(origin))
             if is_pydantic(origin):
@@ -119,13 +126,21 @@ class TypeReader:
                 return self._named(hint, self._record)
         raise TypeError(f"{clip(repr(hint))} is not a type that can be read from JSON")
 
-    def read_object(
-        self, name: str, label: str, fields: Sequence[Field], construct: Callable[..., Any]
-    ) -> Shape:
-        """An object with just these fields. An error in one's hint calls it a `label`."""
+    def read_object(self, cls: type, label: str, fields: Sequence[Field]) -> Shape:
+        """Read an object with exactly these fields. Errors call a field a `label`."""
         parts = {field.name: self._field(field, label) for field in fields}
         required = [field.name for field in fields if field.required]
-        return shapes.record(name, parts, required, construct)
+        keywords = {field.name: field.keyword for field in fields if field.keyword}
+        return shapes.record(cls, parts, required, keywords, self.compile)
+
+    def read_members(self, hints: Sequence[Any]) -> list[Shape]:
+        """Read the members of a union."""
+        outer = self._in_union
+        self._in_union = outer or sum(map(_may_hold_object, hints)) > 1
+        try:
+            return [self.read(hint) for hint in hints]
+        finally:
+            self._in_union = outer
 
     def _field(self, field: Field, label: str) -> Shape:
         try:
@@ -134,10 +149,10 @@ class TypeReader:
             raise TypeError(f"{label} {field.name!r}: {error}") from error.__cause__
         own = "description" in shape.schema and get_origin(field.hint) is Annotated
         if field.description and not own:
-            shape = shape.noting(description=field.description)
+            shape = shape.with_keywords(description=field.description)
         if field.default is not NO_DEFAULT:
-            with contextlib.suppress(Invalid):  # a sentinel, say: it applies, but is not shown
-                shape = shape.noting(default=to_json(field.default))
+            with contextlib.suppress(Invalid):  # a default with no JSON form is not shown
+                shape = shape.with_keywords(default=to_json(field.default))
         return shape
 
     def _annotated(self, hint: Any) -> Shape:
@@ -147,13 +162,15 @@ class TypeReader:
         shape = self._pydantic(hint) if any(map(is_constraint, notes)) else self.read(inner)
         texts = [note for note in notes if isinstance(note, str)]
         texts += [note.documentation for note in notes if isinstance(note, typing_extensions.Doc)]
-        return shape.noting(description=texts[-1]) if texts else shape
+        return shape.with_keywords(description=texts[-1]) if texts else shape
 
-    def _union(self, hints: Iterable[Any]) -> Shape:
-        return shapes.union([self.read(hint) for hint in hints], self._defs)
+    def _union(self, hints: Sequence[Any]) -> Shape:
+        return shapes.union(self.read_members(hints), self._defs)
 
     def _pydantic(self, hint: Any) -> Shape:
-        return Shape(*read_pydantic(hint, self._defs, self._reserve))
+        read = PydanticType(hint, in_union=self._in_union)
+        schema = read.describe(self._defs, self._reserve)
+        return Shape(schema, Custom.of(read.build), read.is_instance)
 
     def _array(self, cls: type, item: Any) -> Shape:
         if cls in (set, frozenset) and (get_origin(item) or item).__hash__ is None:
@@ -164,27 +181,24 @@ class TypeReader:
         arguments = (Any, ...) if hint in (tuple, typing.Tuple) else get_args(hint)  # noqa: UP006
         if arguments[1:] == (...,):
             return self._array(tuple, arguments[0])
-        return shapes.positions("tuple", list(map(self.read, arguments)), len(arguments), tuple)
+        return shapes.positions(tuple, list(map(self.read, arguments)), len(arguments))
 
     def _named(self, hint: Any, read: Callable[[Any], Shape]) -> Shape:
-        """Read a class or alias once. If it turns up inside itself, refer to it by name."""
-        for named in self._done:
-            if named.hint == hint:
-                return named.shape
-        for named in self._open:
-            if named.hint == hint:
-                named.name = named.name or self._reserve(hint.__name__)
-                return Shape({"$ref": f"#/$defs/{named.name}"}, named.build)
+        """Read a class or alias once. If it occurs inside itself, refer to it by name."""
+        for named in (*self._done, *self._open):
+            if named.hint == hint and named.in_union == self._in_union:
+                if named in self._open and named.reference is None:
+                    target = functools.partial(getattr, named, "shape")
+                    named.reference = shapes.reference(self._reserve(hint.__name__), target)
+                return named.reference or named.shape
         if len(self._open) >= _MAX_NESTED_CLASSES:
             raise TypeError(f"classes are nested more than {_MAX_NESTED_CLASSES} deep")
-        self._open.append(named := _Named(hint))
+        self._open.append(named := _Named(hint, self._in_union))
         named.shape = read(hint)
         self._done.append(self._open.pop())
-        if named.name:
-            self._defs[named.name] = named.shape.schema
-            build = builders.failing_once(named.shape.build)
-            named.shape = Shape({"$ref": f"#/$defs/{named.name}"}, build)
-        return named.shape
+        if named.reference:
+            self._defs[named.reference.schema["$ref"].rpartition("/")[2]] = named.shape.schema
+        return named.reference or named.shape
 
     def _reserve(self, name: str) -> str:
         name = re.sub(r"\W", "_", name, flags=re.ASCII)
@@ -205,17 +219,18 @@ class TypeReader:
 
     def _record(self, hint: Any) -> Shape:
         cls = get_origin(hint) or hint
-        name, label = cls.__name__, f"{cls.__name__} field"
+        label = f"{cls.__name__} field"
         around = {named.hint.__name__: get_origin(named.hint) or named.hint for named in self._open}
         fields = list(fields_of(hint, {**self._known, **around}))
         if is_named_tuple(cls):
-            items = [self._field(field, label).noting(title=field.name) for field in fields]
+            items = [self._field(field, label).with_keywords(title=field.name) for field in fields]
             required = sum(field.required for field in fields)
-            return shapes.positions(name, items, required, lambda built: cls(*built))
-        renamed = {f.name: f.keyword for f in fields if f.keyword and f.keyword != f.name}
+            return shapes.positions(cls, items, required)
+        return self.read_object(dict if typing_extensions.is_typeddict(cls) else cls, label, fields)
 
-        def renaming(**built: Any) -> Any:
-            return cls(**{renamed.get(key, key): each for key, each in built.items()})
 
-        construct = dict if typing_extensions.is_typeddict(cls) else renaming if renamed else cls
-        return self.read_object(name, label, fields, construct)
+def _may_hold_object(hint: Any) -> bool:
+    if get_origin(hint) is Annotated:
+        return _may_hold_object(get_args(hint)[0])
+    is_enum = isinstance(hint, type) and issubclass(hint, enum.Enum)
+    return not (is_enum or get_origin(hint) is Literal or scalar(hint))

@@ -2,40 +2,44 @@
 
 import datetime
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from .builders import parsed
-from .shapes import Shape
+from .shapes import Shape, parsed
+
+
+def _is_a(cls: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) is cls
+
 
 _BUILT_IN = {
-    str: Shape({"type": "string"}),
-    bool: Shape({"type": "boolean"}),
-    type(None): Shape({"type": "null"}),
-    int: Shape({"type": "integer"}, parsed(int, "an integer"), frozenset({int})),
-    float: Shape(
-        {"type": "number"}, parsed(float, "a number that fits a float"), frozenset({float})
-    ),
+    str: Shape({"type": "string"}, Any, _is_a(str)),
+    bool: Shape({"type": "boolean"}, Any, _is_a(bool)),
+    type(None): Shape({"type": "null"}, Any, _is_a(type(None))),
+    int: Shape({"type": "integer"}, int, _is_a(int)),
+    float: Shape({"type": "number"}, float, _is_a(float)),
 }
 
 
 def scalar(cls: object) -> Shape | None:
-    """The shape of `cls`, if it is one of these."""
+    """Return the shape of `cls`, or `None` if it is not such a class."""
     if not isinstance(cls, type):
         return None
     if cls in _BUILT_IN:
         return _BUILT_IN[cls]
     if cls.__module__ in ("datetime", "decimal", "uuid") and (text := _texts().get(cls)):
         format, parse, expected = text
-        return Shape({"type": "string", "format": format}, parsed(parse, expected))
+        return Shape({"type": "string", "format": format}, parsed(parse, expected), _is_a(cls))
     if cls.__module__.partition(".")[0] == "pathlib":
-        return Shape({"type": "string"}, parsed(cls, "a path"))
+        return Shape({"type": "string"}, parsed(cls, "a path"), lambda v: isinstance(v, cls))
     return None
 
 
 @functools.cache
 def _texts() -> dict[type, tuple[str, Any, str]]:
+    """Return the `format`, parser and description of each class that is written as a string."""
     from decimal import Decimal
     from uuid import UUID
 

@@ -1,4 +1,4 @@
-"""What every kind of validator is compiled to, and how it says no."""
+"""What every kind of validator is compiled to, and the pieces of its error messages."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,25 +14,27 @@ class Invalid(ValueError):
 
 @attrs.frozen
 class Schema:
-    """A compiled validator.
-
-    `validate` returns the value that replaces its argument, and raises only `Invalid`. If there
-    is a `json_schema`, the argument must be JSON already.
-    """
+    """A compiled validator."""
 
     validate: Callable[[Any], Any]
+    """Returns the value that replaces its argument, and raises only `Invalid`."""
+
     json_schema: dict[str, Any] | None = None
+    """What a model is shown. If there is one, the argument of `validate` must be JSON."""
+
+    is_instance: Callable[[Any], bool] | None = None
+    """For a Python type, says whether a value is of that type already."""
 
 
 def clip(text: str, limit: int = 200) -> str:
-    """The start of `text`, as valid Unicode."""
+    """Return the start of `text`, as valid Unicode."""
     return valid_text(
         text if len(text) <= limit else f"{text[:limit]}... ({len(text):,} characters)"
     )
 
 
 def show(value: object, limit: int = 200) -> str:
-    """The start of a JSON value's text."""
+    """Return the start of a JSON value's text."""
     return clip(dumps(value), limit)
 
 
@@ -46,7 +48,7 @@ def json_path(steps: Iterable[str | int]) -> str:
 
 
 def reason(error: object) -> str:
-    """What an exception, or any other complaint, from the user's code has to say."""
+    """Return the message of an exception, or of any error object, from the user's code."""
     try:
         text = str(error)
     except Exception:

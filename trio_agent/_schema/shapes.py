@@ -1,110 +1,129 @@
-"""A type as JSON sees it, and the shapes that are made out of other shapes."""
+"""What JSON makes of a Python type, for the types that are composed of other types."""
 
 import functools
-import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+import threading
+import types
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from . import builders
-from .builders import Build, Misfit
-from .json_schema import compile_in_full
-from .schema import Invalid, clip, show
+from .dialect import ADVISORY, JSON_TYPES
+from .json_schema import Checker
+from .schema import Invalid, Schema, clip, show
+from .structuring import BuildError, Custom, Hook, first_failure, record_hook, refused_by_class
 from .values import to_json
 
-_JSON_TYPES = {
-    str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null",
-    list: "array", dict: "object",
-}  # fmt: skip
+if TYPE_CHECKING:
+    from cattrs import BaseConverter
 
 
 @attrs.frozen(eq=False)
 class Shape:
-    """The JSON Schema of a type, and what builds a value of it from JSON that has passed.
-
-    JSON of a class in `ready` is the value already, so `build` need not be called.
-    """
+    """How one Python type is described to a model, built from JSON, and recognised."""
 
     schema: dict[str, Any]
-    build: Build = builders.unchanged
-    ready: frozenset[type] = frozenset()
+    """The JSON Schema of the type."""
+
+    hint: Any = Any
+    """What cattrs structures valid JSON as. `Any` means that the JSON is the value already."""
+
+    is_instance: Callable[[Any], bool] = lambda value: True
+    """Whether a Python value is of this type, all the way down."""
 
     @property
-    def is_plain(self) -> bool:
-        return self.build is builders.unchanged
+    def is_scalar(self) -> bool:
+        """Whether the JSON is never an array or an object."""
+        return all(
+            "enum" in each or each.get("type", "object") not in ("array", "object")
+            for each in self.schema.get("anyOf", [self.schema])
+        )
 
-    def are_ready(self, values: Iterable[Any]) -> bool:
-        return self.is_plain or self.ready.issuperset(map(type, values))
-
-    def noting(self, **keywords: Any) -> "Shape":
-        return Shape(self.schema | keywords, self.build, self.ready)
+    def with_keywords(self, **keywords: Any) -> "Shape":
+        return Shape(self.schema | keywords, self.hint, self.is_instance)
 
 
 def document(shape: Shape, defs: dict[str, Any]) -> dict[str, Any]:
-    """A whole schema, whose parts are shared. Providers want no `$ref` at its root."""
+    """Return a complete schema, with no `$ref` at its root, since providers refuse that."""
     schema = dict(shape.schema)
     if "$ref" in schema:
         schema = defs[schema.pop("$ref").rpartition("/")[2]] | schema
     return schema | {"$defs": defs} if defs else schema
 
 
-def array(cls: type, item: Shape) -> Shape:
-    schema: dict[str, Any] = {"type": "array", "items": item.schema}
-    if cls in (set, frozenset):
-        schema["uniqueItems"] = True
-    if cls is list and item.is_plain:
-        return Shape(schema)
+def parsed(parse: Callable[[Any], Any], expected: str) -> Custom:
+    """A scalar, such as a date, that `parse` can refuse although it matches its schema."""
 
-    def build(items: list[Any]) -> Any:
+    def hook(value: Any, _: Any) -> Any:
         try:
-            if item.are_ready(items):
-                return cls(items)
-            return builders.collect(cls, item.build, rest := iter(items))
-        except Misfit as misfit:
-            misfit.path.insert(0, len(items) - operator.length_hint(rest) - 1)
-            raise
-        except TypeError as error:
-            raise Misfit(f"expected items that a set can hold, got {show(items)}", error) from None
+            return parse(value)
+        except (ValueError, ArithmeticError) as error:
+            raise BuildError(f"expected {expected}, got {show(value)}", error) from None
 
-    return Shape(schema, build)
+    return Custom(lambda converter: hook)
+
+
+def array(cls: Any, item: Shape) -> Shape:
+    """A list, set, frozenset, deque or tuple with one type of item."""
+    schema: dict[str, Any] = {"type": "array", "items": item.schema}
+    if issubclass(cls, Set):
+        schema["uniqueItems"] = True
+    hint: Any = types.GenericAlias(cls, (item.hint, ...) if cls is tuple else item.hint)
+    return Shape(
+        schema,
+        Any if cls is list and item.hint is Any else hint,
+        lambda value: isinstance(value, cls) and all(map(item.is_instance, value)),
+    )
 
 
 def record(
-    name: str, parts: Mapping[str, Shape], required: list[str], construct: Callable[..., Any]
+    cls: Any,
+    parts: Mapping[str, Shape],
+    required: list[str],
+    keywords: Mapping[str, str],
+    compile: Callable[[Shape], Schema],
 ) -> Shape:
-    """An object with just these properties, which are the keywords of `construct`."""
+    """An object with exactly these properties, which are the keyword arguments of `cls`.
+
+    `keywords` has the properties that `cls` takes under another name.
+    """
     schema = {
         "type": "object",
         "properties": {key: part.schema for key, part in parts.items()},
         "required": required,
         "additionalProperties": False,
     }
-    to_build = [(key, part.ready, part.build) for key, part in parts.items() if not part.is_plain]
-    if construct is dict and not to_build:
-        return Shape(schema)
+    hints = {key: part.hint for key, part in parts.items()}
 
-    def build(data: dict[str, Any]) -> Any:
-        built = data
-        for key, ready, build_part in to_build:
-            if key in data and type(data[key]) not in ready:
-                if built is data:
-                    built = data.copy()
-                try:
-                    built[key] = build_part(data[key])
-                except Misfit as misfit:
-                    misfit.path.insert(0, key)
-                    raise
+    validator = functools.cache(compile)
+
+    def fits(part: Shape, item: Any) -> bool:
+        """Whether a field is right as it stands, as `1` is for a `float`."""
         try:
-            return built if construct is dict else construct(**built)
-        except Exception as error:
-            raise Misfit.of_class(name, data, error) from None
+            return part.is_instance(item) or (
+                to_json(validator(part).validate(data := to_json(item))) == data
+            )
+        except Invalid:
+            return False
 
-    return Shape(schema, build)
+    def is_instance(value: Any) -> bool:
+        if not isinstance(value, cls):
+            return False
+        if cls is dict:
+            return set(required) <= value.keys() <= parts.keys() and all(
+                parts[key].is_instance(item) for key, item in value.items()
+            )
+        # An `InitVar` is a property that the instance does not keep.
+        return all(fits(parts[key], getattr(value, key)) for key in parts if hasattr(value, key))
+
+    if cls is dict and all(hint is Any for hint in hints.values()):
+        return Shape(schema, Any, is_instance)
+    custom = Custom(lambda converter: record_hook(converter, cls, hints, required, keywords))
+    return Shape(schema, custom, is_instance)
 
 
-def positions(name: str, items: Sequence[Shape], required: int, construct: Build) -> Shape:
-    """An array in which each place has its own type."""
+def positions(cls: Any, items: Sequence[Shape], required: int) -> Shape:
+    """A tuple or named tuple, in which each position has its own type."""
     schemas = [item.schema for item in items]
     schema: dict[str, Any] = {"type": "array", "minItems": required, "maxItems": len(items)}
     if any(each != schemas[0] for each in schemas):
@@ -112,46 +131,57 @@ def positions(name: str, items: Sequence[Shape], required: int, construct: Build
     elif schemas:
         schema["items"] = schemas[0]
 
-    def build(values: list[Any]) -> Any:
-        built = []
-        try:
-            for item, value in zip(items, values, strict=False):
-                built.append(value if type(value) in item.ready else item.build(value))
-        except Misfit as misfit:
-            misfit.path.insert(0, len(built))
-            raise
-        try:
-            return construct(built)
-        except Exception as error:
-            raise Misfit.of_class(name, values, error) from None
+    def make_hook(converter: "BaseConverter") -> Hook:
+        hints: dict[int, Any] = {
+            length: types.GenericAlias(tuple, tuple(item.hint for item in items[:length]))
+            for length in range(required, len(items) + 1)
+        }
 
-    return Shape(schema, build)
+        def hook(values: list[Any], _: Any) -> Any:
+            built = converter.structure(values, hints[len(values)]) if values else ()
+            try:
+                return built if cls is tuple else cls(*built)
+            except Exception as error:
+                raise refused_by_class(cls.__name__, values, error) from None
+
+        return hook
+
+    def is_instance(value: Any) -> bool:
+        return (
+            isinstance(value, cls)
+            and len(value) == len(items)
+            and all(item.is_instance(each) for item, each in zip(items, value, strict=True))
+        )
+
+    return Shape(schema, Custom(make_hook), is_instance)
 
 
 def mapping(key: Shape, value: Shape) -> Shape:
-    """Raises `TypeError` unless the keys are strings or integers."""
+    """A dict. Raises `TypeError` unless its keys are written as strings or integers."""
     key = _as_key(key)
     schema = {"type": "object", "additionalProperties": value.schema or True}
     if key.schema not in ({}, {"type": "string"}):
         schema["propertyNames"] = key.schema
-    if key.is_plain and value.is_plain:
-        return Shape(schema)
-    build_keys, build_values = array(list, key).build, array(list, value).build
+    hint: Any = types.GenericAlias(dict, (key.hint, value.hint))
 
-    def build(data: dict[str, Any]) -> Any:
-        if key.is_plain and value.are_ready(data.values()):
-            return data
-        keys = list(data)
-        try:
-            built = dict(zip(build_keys(keys), build_values(list(data.values())), strict=True))
-        except Misfit as misfit:
-            misfit.path[0] = keys[int(misfit.path[0])]
-            raise
-        if len(built) < len(data):
-            raise Misfit(f"expected keys that all differ once read, got {show(keys)}")
-        return built
+    def make_hook(converter: "BaseConverter") -> Hook:
+        def hook(data: dict[str, Any], _: Any) -> Any:
+            if len(built := converter.structure(data, hint)) < len(data):
+                raise BuildError(f"expected keys that all differ once read, got {show(list(data))}")
+            return built
 
-    return Shape(schema, build)
+        return hook
+
+    def is_instance(data: Any) -> bool:
+        return (
+            isinstance(data, dict)
+            and all(map(key.is_instance, data))
+            and all(map(value.is_instance, data.values()))
+        )
+
+    if key.hint is not Any:
+        return Shape(schema, Custom(make_hook), is_instance)
+    return Shape(schema, Any if value.hint is Any else hint, is_instance)
 
 
 def _as_key(shape: Shape) -> Shape:
@@ -160,69 +190,118 @@ def _as_key(shape: Shape) -> Shape:
         return shape
     if schema.get("type") != "integer":
         raise TypeError("the keys of a mapping must be written as strings or as integers")
-    from_text = builders.parsed(lambda text: shape.build(int(text)), "an integer key")
+
+    def make_hook(converter: "BaseConverter") -> Hook:
+        to_int = parsed(int, "an integer key").make_hook(converter)
+        return lambda text, _: converter.structure(to_int(text, int), shape.hint)
+
     if "enum" in schema:
-        return Shape({"enum": [str(value) for value in schema["enum"]]}, from_text)
-    return Shape({"pattern": "^(0|-?[1-9][0-9]*)$"}, from_text)
+        as_text: dict[str, Any] = {"enum": [str(value) for value in schema["enum"]]}
+    else:
+        as_text = {"pattern": "^(0|-?[1-9][0-9]*)$"}
+    return Shape(as_text, Custom(make_hook), shape.is_instance)
 
 
 def union(members: Sequence[Shape], defs: dict[str, Any]) -> Shape:
     """A value is built as the first member that it matches, and that can be built from it."""
-    schema = {"anyOf": [member.schema for member in members]}
-    if all(member.is_plain for member in members):
-        return Shape(schema)
-    candidates = {cls: _candidates(members, kind) for cls, kind in _JSON_TYPES.items()}
 
     @functools.cache
-    def matcher(member: Shape) -> Callable[[Any], bool]:
-        return compile_in_full(document(member, defs))
+    def checker(member: Shape) -> Checker:
+        return Checker(document(member, defs))
 
-    def build(value: Any) -> Any:
-        found = candidates[type(value)]
-        first: Misfit | None = None
-        for member in found:
-            if len(found) == 1 or matcher(member)(value):
-                try:
-                    return member.build(value)
-                except Misfit as misfit:
-                    first = first or misfit
-        raise first or Misfit("expected a value that matches a member of the union")
+    def make_hook(converter: "BaseConverter") -> Hook:
+        hooks = {member: converter.get_structure_hook(member.hint) for member in members}
+        candidates = {cls: _candidates(members, kind) for cls, kind in JSON_TYPES.items()}
 
-    ready = frozenset(
-        cls
-        for cls, found in candidates.items()
-        if all(each.is_plain or cls in each.ready for each in found)
+        def hook(value: Any, _: Any) -> Any:
+            found, failure = candidates[type(value)], None
+            for member in found:
+                if len(found) == 1 or checker(member).accepts(value):
+                    try:
+                        return hooks[member](value, member.hint)
+                    except Exception as error:
+                        failure = failure or first_failure(error, value)
+            raise failure or BuildError("expected a value that matches a member of the union")
+
+        return hook
+
+    return Shape(
+        {"anyOf": [member.schema for member in members]},
+        Any if all(member.hint is Any for member in members) else Custom(make_hook),
+        lambda value: any(member.is_instance(value) for member in members),
     )
-    return Shape(schema, build, ready)
 
 
 def _candidates(members: Sequence[Shape], kind: str) -> list[Shape]:
-    """Those that may match JSON of this kind. Of int and float, the one as written comes first."""
-    other = {"integer": "number", "number": "integer"}.get(kind)
-    kinds = [(each, each.schema.get("type")) for each in members]
-    same = [each for each, its in kinds if its == kind or type(its) is not str]
-    return same + [each for each, its in kinds if other and its == other]
+    """Return the members that can match JSON of this kind, in the order in which to try them.
+
+    `1` prefers `int` and `1.0` prefers `float`. Members that convert their input come last.
+    """
+    exact, numeric, converting = [], [], []
+    for member in members:
+        wanted = member.schema.get("type")
+        if member.schema.get("$comment") == ADVISORY:
+            converting.append(member)
+        elif wanted == kind or type(wanted) is not str:
+            exact.append(member)
+        elif {wanted, kind} == {"integer", "number"}:
+            numeric.append(member)
+    return exact + numeric + converting
+
+
+def reference(name: str, target: Callable[[], Shape]) -> Shape:
+    """A type that contains itself. Its schema is in `$defs`, and `target` returns its shape."""
+    building = threading.local()
+
+    def make_hook(converter: "BaseConverter") -> Hook:
+        # Failures are remembered until the outermost value is done. Otherwise one bad leaf would
+        # be tried by every member of a union at every level above it, in exponential time.
+        def hook(value: Any, _: Any) -> Any:
+            outermost = not hasattr(building, "failures")
+            if outermost:
+                building.failures = {}
+            try:
+                if id(value) not in building.failures:
+                    try:
+                        hint = target().hint
+                        return converter.get_structure_hook(hint)(value, hint)
+                    except Exception as error:
+                        building.failures[id(value)] = value, first_failure(error, value)
+                failure = building.failures[id(value)][1]
+                raise BuildError(failure.problem, failure.cause, failure.path)
+            finally:
+                if outermost:
+                    del building.failures
+
+        return hook
+
+    return Shape(
+        {"$ref": f"#/$defs/{name}"}, Custom(make_hook), lambda value: target().is_instance(value)
+    )
 
 
 def choice(options: Sequence[Any]) -> Shape:
-    """One of some constants or Enum members. Raises `TypeError` unless all have a JSON form."""
+    """A `Literal` or an `Enum`. Raises `TypeError` unless every option has a JSON form."""
     try:
         values = to_json(list(options))
     except Invalid as error:
         raise TypeError(f"the choices {clip(repr(options))} are not all JSON: {error}") from None
     if not values:
         raise TypeError("an enumeration needs at least one member")
-    kinds = {_JSON_TYPES[type(value)] for value in values}
+    kinds = {JSON_TYPES[type(value)] for value in values}
     schema: dict[str, Any] = {"type": kinds.pop()} if len(kinds) == 1 else {}
     schema["enum"] = values
-    if all(option is None or type(option) in (str, bool) for option in options):
-        return Shape(schema)
     by_value = {_identity(value): option for value, option in zip(values, options, strict=True)}
-    return Shape(schema, lambda value: by_value[_identity(value)])
+    is_plain = all(option is None or type(option) in (str, bool) for option in options)
+    return Shape(
+        schema,
+        Any if is_plain else Custom.of(lambda value: by_value[_identity(value)]),
+        lambda value: any(type(value) is type(each) and value == each for each in options),
+    )
 
 
 def _identity(value: Any) -> Hashable:
-    """A key that is equal just when JSON Schema holds two values equal: 1 and 1.0, not true."""
+    """Return a key that compares as JSON Schema does: 1 equals 1.0, but not true."""
     if type(value) is str:
         return value
     if type(value) is list:

@@ -13,27 +13,33 @@ from typing import Annotated, Any, get_args, get_origin
 
 import attrs
 
-from .builders import reporting
 from .docstrings import split_docstring
 from .hints import Field, enclosing_names, resolve
 from .python_types import TypeReader
+from .structuring import Builder
 
 
 @attrs.frozen(eq=False)
 class Signature:
-    """What a callable takes, and how to call it.
-
-    `build` turns input that has passed `parameters` into Python values by parameter name, with
-    the defaults filled in, or raises `Invalid`. `call(values, context)` makes the call.
-    `parameters` shares parts with other schemas, so it must be copied before it is changed.
-    """
+    """What a callable takes, and how to call it."""
 
     name: str | None
+    """The callable's name. A lambda has none."""
+
     description: str
+    """The docstring, without its parameter sections."""
+
     parameters: dict[str, Any]
+    """The JSON Schema of the arguments. It shares parts with other schemas: do not change it."""
+
     build: Callable[[dict[str, Any]], dict[str, Any]]
+    """Turns JSON that has passed `parameters` into arguments, with defaults. Raises `Invalid`."""
+
     call: Callable[[dict[str, Any], Any], Any]
+    """Calls the callable, given what `build` returned and the context."""
+
     takes_context: bool
+    """Whether any parameter receives the context."""
 
 
 def read_signature(fn: Callable[..., Any], is_context: Callable[[Any], bool]) -> Signature:
@@ -60,13 +66,15 @@ def read_signature(fn: Callable[..., Any], is_context: Callable[[Any], bool]) ->
             continue
         default = parameter.default
         if type(default).__module__ == "pydantic.fields":
-            raise TypeError(f"parameter {name!r}: write Annotated[..., Field(...)], not a default")
+            raise TypeError(
+                f"parameter {name!r}: put Field(...) in Annotated[...], not in the default"
+            )
         fields.append(Field(name, hint, default is Parameter.empty, default, described.get(name)))
 
     reader = TypeReader(origin.names)
     defaults = {field.name: field.default for field in fields if not field.required}
-    construct: Any = functools.partial(dict, **defaults) if defaults else dict
-    shape = reader.read_object("call", "parameter", fields, construct)
+    shape = reader.read_object(dict, "parameter", fields)
+    build = Builder(shape.hint).build
     positional = [p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_ONLY]
 
     def call(input: dict[str, Any], context: Any) -> Any:
@@ -79,7 +87,7 @@ def read_signature(fn: Callable[..., Any], is_context: Callable[[Any], bool]) ->
         origin.name,
         description,
         reader.document(shape),
-        reporting(shape.build),
+        lambda input: defaults | build(input),
         call,
         bool(contexts),
     )
@@ -87,7 +95,7 @@ def read_signature(fn: Callable[..., Any], is_context: Callable[[Any], bool]) ->
 
 @attrs.frozen(eq=False)
 class _Origin:
-    """What is found by looking through the wrappers of a callable, to the code that was written."""
+    """The function behind a callable's wrappers: its name, its docstring and its scopes."""
 
     name: str | None
     docstring: str | None

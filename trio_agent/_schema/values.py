@@ -1,10 +1,12 @@
-"""Turning a Python value into JSON data, or saying which part of it is not."""
+"""Turning a Python value into JSON data, or saying which part of it has no JSON form."""
 
+import contextlib
 import dataclasses
 import datetime
 import enum
 import functools
 import math
+import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Set, ValuesView
 from typing import Any
@@ -13,6 +15,7 @@ import attrs
 import msgspec
 
 from .._core.jsontext import deeper_than, encode, valid_text
+from .dialect import JSON_TYPES
 from .pydantic_types import dump_pydantic, is_pydantic
 from .schema import Invalid, Schema, clip, json_path, reason, show
 
@@ -22,60 +25,92 @@ _LEAST, _MOST = -(10 ** (_MAX_DIGITS - 1)), 10**_MAX_DIGITS
 _LONG_TEXT = 4096
 
 _decode = msgspec.json.Decoder().decode
+_encode_leniently = msgspec.json.Encoder(enc_hook=lambda unknown: None).encode
 
 
 def to_json(value: object) -> Any:
-    """A deep copy of `value` made only of dict, list, str, int, float, bool and None.
+    """Return a deep copy of `value` made only of dict, list, str, int, float, bool and None.
 
-    Half a surrogate pair becomes U+FFFD. Raises `Invalid`, with the path, for what has no JSON
-    form.
+    Half a surrogate pair becomes U+FFFD.
+
+    Raises:
+        Invalid: Part of the value has no JSON form. The message has the path to it.
     """
+    return _to_json(value, computed=True)
+
+
+def validate_value(schema: Schema, value: object) -> Any:
+    """Like `schema.validate`, for a value that need not be JSON.
+
+    An instance of the schema's own type is returned as it is. Building it again would run its
+    validators twice, and lose whatever its constructor does not take.
+    """
+    if schema.json_schema is None:
+        return schema.validate(value)
+    if schema.is_instance is None:
+        return schema.validate(to_json(value))
+    with contextlib.suppress(RecursionError):  # a cycle, which is reported below
+        if schema.is_instance(value):
+            return value
+    return schema.validate(_to_json(value, computed=False))
+
+
+def _to_json(value: object, *, computed: bool) -> Any:
+    """`computed` says whether to include the fields that a class's constructor does not take."""
+    if type(value) is dict:
+        for item in value.values():
+            if type(item) is str and len(item) > _LONG_TEXT:
+                return _sharing_text(value, computed)
+    if type(value) in (dict, list) and (copy := _copy_if_json(value)) is not None:
+        return copy
     try:
-        if type(value) is dict:
-            for item in value.values():
-                if type(item) is str and len(item) > _LONG_TEXT:
-                    return _sharing_text(value)
-        if type(value) is dict or type(value) is list:
-            # Whatever the codec changes (NaN, a tuple, bytes, an int key) makes the copy unequal.
-            text = encode(value)
-            copy = _decode(text)
-            if copy == value and not deeper_than(MAX_DEPTH, copy, text):
-                return copy
-    except Exception:
-        pass  # the walk either copes or says where the trouble is
-    try:
-        return _walk(value, ())
+        if type(value) in JSON_TYPES and type(value) not in (dict, list):
+            return _checked_copy(value, (), computed)
+        # If cattrs fails, the walk below meets the same failure and knows the path to it.
+        with contextlib.suppress(Exception):
+            value = _unstructurer(computed)(value)
+        if type(value) in (dict, list) and (copy := _copy_if_json(value)) is not None:
+            return copy
+        return _checked_copy(value, (), computed)
     except _NotJson as error:
         raise Invalid(f"{json_path(reversed(error.path))}: {error}") from error.__cause__
     except RuntimeError as error:  # the stack ran out, or another thread changed the value
         raise Invalid(f"$: cannot be read: {reason(error)}") from error
 
 
-def validate_value(schema: Schema, value: object) -> Any:
-    """`schema.validate`, for a value that need not be JSON yet."""
-    return schema.validate(value if schema.json_schema is None else to_json(value))
+def _copy_if_json(value: object) -> Any:
+    """Copy a dict or list that is JSON already, in C. Return `None` for any other."""
+    try:
+        # Whatever the codec changes (NaN, a tuple, bytes, an int key) makes the copy unequal.
+        text = encode(value)
+        copy = _decode(text)
+        return copy if copy == value and not deeper_than(MAX_DEPTH, copy, text) else None
+    except Exception:
+        return None
 
 
-def _sharing_text(data: dict[Any, Any]) -> dict[str, Any]:
-    """`to_json(data)`, with its strings kept from the codec, which would copy each twice."""
+def _sharing_text(data: dict[Any, Any], computed: bool) -> dict[str, Any]:
+    """Like `_to_json`, but share the strings, which the codec would copy twice."""
     rest = {key: None if type(item) is str else item for key, item in data.items()}
+    copies = _to_json(rest, computed=computed)
     return {
         key: valid_text(item) if type(item) is str else copy
-        for (key, copy), item in zip(to_json(rest).items(), data.values(), strict=True)
+        for (key, copy), item in zip(copies.items(), data.values(), strict=True)
     }
 
 
 class _NotJson(Exception):
     def __init__(self, problem: str) -> None:
         super().__init__(problem)
-        self.path: list[str | int] = []  # added to on the way out, so innermost first
+        self.path: list[str | int] = []  # extended as the stack unwinds, so innermost first
 
 
-def _walk(value: Any, enclosing: tuple[int, ...]) -> Any:
-    data = value if type(value) in _JSON_TYPES else _unstructure(value)
+def _checked_copy(value: Any, enclosing: tuple[int, ...], computed: bool) -> Any:
+    """Copy a value part by part, to repair its text and keys, or find the part that is not JSON."""
+    data = value if type(value) in JSON_TYPES else _unstructure(value, computed)
     kind = type(data)
     if kind is str:
-        return data if data.isascii() else valid_text(data)
+        return valid_text(data)
     if kind is not dict and kind is not list:
         if kind is int and not _LEAST < data < _MOST:
             raise _NotJson(f"expected an integer of at most {_MAX_DIGITS} characters")
@@ -91,7 +126,7 @@ def _walk(value: Any, enclosing: tuple[int, ...]) -> Any:
     copy: Any = _with_text_keys(data) if kind is dict else data.copy()
     try:
         for step, item in copy.items() if kind is dict else enumerate(copy):
-            copy[step] = _walk(item, enclosing)
+            copy[step] = _checked_copy(item, enclosing, computed)
     except _NotJson as error:
         error.path.append(step)
         raise
@@ -101,94 +136,134 @@ def _walk(value: Any, enclosing: tuple[int, ...]) -> Any:
 def _with_text_keys(data: dict[Any, Any]) -> dict[str, Any]:
     renamed = {}
     for key, item in data.items():
-        name = key if type(key) is str and key.isascii() else _walk(key, ())
+        name = key if type(key) is str and key.isascii() else _checked_copy(key, (), True)
         if type(name) not in (str, int):
-            raise _NotJson(f"expected a string or integer key, got {_kind(key)}")
+            raise _NotJson(f"expected a string or integer key, got {_describe(key)}")
         if (name := str(name)) in renamed:
             raise _NotJson(f"two keys are both {show(name)} in JSON")
         renamed[name] = item
     return renamed
 
 
-_JSON_TYPES = frozenset({dict, list, str, int, float, bool, type(None)})
-
-
-def _kind(value: object) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, type):
         return f"the class {clip(value.__qualname__)}"
     return f"a value of type {clip(type(value).__qualname__)}"
 
 
-def _unstructure(value: object) -> Any:
-    """The outermost level of `value`, as one of the JSON types."""
+def _unstructure(value: object, computed: bool) -> Any:
     try:
-        data = _unstructurer()(value)
-    except _NotJson:
-        raise
+        data = _unstructurer(computed)(value)
+    except RecursionError:
+        problem = f"expected at most {MAX_DEPTH} levels of nesting, got a value that is deeper"
+        raise _NotJson(f"{problem} or contains itself") from None
     except Exception as error:
         raise _NotJson(f"cannot be read: {reason(error)}") from error
-    return data if type(data) in _JSON_TYPES else _unstructure(data)
+    if type(data) not in JSON_TYPES:
+        raise _NotJson(f"expected JSON, got {_describe(data)}")
+    return data
 
 
 @functools.cache
-def _unstructurer() -> Callable[[Any], Any]:
-    """A converter that goes one level deep, by each value's own class.
+def _unstructurer(computed: bool) -> Callable[[Any], Any]:
+    """Return cattrs' `unstructure`, set up for JSON. It leaves keys and unknown objects alone.
 
-    Left to itself cattrs follows the declared types, which drops the fields of a subclass and
-    fails on a hint that it cannot resolve.
+    Every value goes by its own class. Going by declared types, as cattrs does by default, would
+    drop the fields of a subclass, and fail on a hint that cannot be resolved.
     """
     from decimal import Decimal
     from pathlib import PurePath
     from uuid import UUID
 
     import cattrs
+    from cattrs.cols import iterable_unstructure_factory, mapping_unstructure_factory
+    from cattrs.fns import identity
 
-    def refuse(value: object) -> None:
-        raise _NotJson(f"expected JSON, got {_kind(value)}")
+    converter = cattrs.BaseConverter()
+    unstructure: Callable[[Any], Any] = converter.unstructure
+    keep: Any = identity
+    as_list = iterable_unstructure_factory(list, converter, unstructure_to=list)
+    as_dict = mapping_unstructure_factory(dict, converter, unstructure_to=dict, key_handler=keep)
+    hooks: list[tuple[Any, Callable[[Any], Any]]] = [
+        (str, str.__str__),
+        (int, int.__int__),
+        (float, float.__float__),
+        (Mapping, as_dict),
+        ((list, tuple, deque, ValuesView), as_list),
+        (Set, lambda items: as_list(_sorted_if_possible(items))),
+        ((datetime.date, datetime.time), lambda moment: moment.isoformat()),
+        (datetime.timedelta, msgspec.to_builtins),
+        (Decimal, lambda number: str(number) if number.is_finite() else float(number)),
+        ((UUID, PurePath), str),
+    ]
 
-    def decimal(value: Decimal) -> str:
-        if not value.is_finite():
-            raise _NotJson(f"expected a finite number, got {value}")
-        return str(value)
-
-    def among(*bases: Any) -> Callable[[type], bool]:
-        return lambda cls: issubclass(cls, bases)
+    def make_hook(cls: Any) -> Callable[[Any], Any]:
+        if cls in (bool, type(None), int, float):
+            return identity
+        if is_pydantic(cls):
+            return functools.partial(dump_pydantic, computed=computed)
+        if attrs.has(cls) or dataclasses.is_dataclass(cls):
+            return _record_hook(cls, unstructure, computed)
+        numpy = sys.modules.get("numpy")  # no value is NumPy's unless it has been imported
+        if numpy and issubclass(cls, numpy.ndarray | numpy.generic):
+            return lambda value: _from_numpy(value, unstructure)
+        return next((hook for bases, hook in hooks if issubclass(cls, bases)), identity)
 
     def member(value: enum.Enum) -> Any:
-        return value.value
+        return unstructure(value.value)
 
-    hooks: list[tuple[Callable[[type], bool], Callable[[Any], Any]]] = [
-        (among(enum.Enum), member),
-        (is_pydantic, dump_pydantic),
-        (attrs.has, lambda value: _fields(value, attrs.fields(type(value)))),
-        (dataclasses.is_dataclass, lambda value: _fields(value, dataclasses.fields(value))),
-        (among(str), str.__str__),
-        (among(int), int.__int__),
-        (among(float), float.__float__),
-        (among(Mapping), lambda mapping: dict(mapping.items())),
-        (among(list, tuple, deque, ValuesView), list),
-        (among(Set), _ordered),
-        (among(datetime.date, datetime.time), lambda moment: moment.isoformat()),
-        (among(datetime.timedelta), msgspec.to_builtins),
-        (among(Decimal), decimal),
-        (among(UUID, PurePath), str),
-    ]
-    converter = cattrs.BaseConverter()
-    converter.register_unstructure_hook_factory(
-        lambda cls: True, lambda cls: next((hook for fits, hook in hooks if fits(cls)), refuse)
-    )
+    converter.register_unstructure_hook_factory(lambda cls: True, make_hook)
     # cattrs tries hooks for classes before any factory, and comes with one for each of these.
-    for cls, hook in ((str, str.__str__), (bytes, refuse), (PurePath, str), (enum.Enum, member)):
+    for cls, hook in ((str, str.__str__), (PurePath, str), (enum.Enum, member)):
         converter.register_unstructure_hook(cls, hook)
-    return converter.unstructure
+    return unstructure
 
 
-def _fields(value: object, fields: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in fields if field.init}
+def _record_hook(cls: Any, unstructure: Callable[[Any], Any], computed: bool) -> Any:
+    """Return the hook for an attrs class or a dataclass.
+
+    A field with `init=False` may hold a lock, a cache or a link to a parent as well as a result.
+    It is left out if it is private, is not set, or has no JSON form.
+    """
+    fields: Any = attrs.fields(cls) if attrs.has(cls) else dataclasses.fields(cls)
+    shown = [f for f in fields if f.init or (computed and not f.name.startswith("_"))]
+
+    def hook(value: object) -> dict[str, Any]:
+        data = {}
+        for field in shown:
+            if field.init:
+                data[field.name] = unstructure(getattr(value, field.name))
+                continue
+            with contextlib.suppress(AttributeError, Invalid):
+                if not _is_cyclic(item := getattr(value, field.name)):
+                    data[field.name] = to_json(item)
+        return data
+
+    return hook
 
 
-def _ordered(items: Set[Any]) -> list[Any]:
-    """Sorted if possible, so that a set reads the same in every process."""
+def _is_cyclic(value: object) -> bool:
+    try:
+        _encode_leniently(value)
+    except Exception as error:
+        return isinstance(error, RecursionError)
+    return False
+
+
+def _from_numpy(value: Any, unstructure: Callable[[Any], Any]) -> Any:
+    kind = value.dtype.kind
+    if kind == "M":  # `tolist` would give a count of nanoseconds
+        value = value.astype(str)
+    elif kind == "m":
+        value = value.astype("timedelta64[us]")
+    elif kind == "f" and value.dtype.itemsize != 8:  # so that float32(0.1) is 0.1
+        value = value.astype(str).astype(float)
+    data = value.tolist()
+    return data if kind in "biufMU" or type(data) is type(value) else unstructure(data)
+
+
+def _sorted_if_possible(items: Set[Any]) -> list[Any]:
+    """Sort a set, so that it reads the same in every process."""
     try:
         return sorted(items)
     except TypeError:
