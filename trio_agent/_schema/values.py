@@ -177,11 +177,12 @@ def _unstructurer(computed: bool) -> Callable[[Any], Any]:
 
     import cattrs
     from cattrs.cols import iterable_unstructure_factory, mapping_unstructure_factory
-    from cattrs.fns import identity
+
+    def keep(value: Any, _: Any = None) -> Any:
+        return value
 
     converter = cattrs.BaseConverter()
     unstructure: Callable[[Any], Any] = converter.unstructure
-    keep: Any = identity
     as_list = iterable_unstructure_factory(list, converter, unstructure_to=list)
     as_dict = mapping_unstructure_factory(dict, converter, unstructure_to=dict, key_handler=keep)
     hooks: list[tuple[Any, Callable[[Any], Any]]] = [
@@ -199,7 +200,7 @@ def _unstructurer(computed: bool) -> Callable[[Any], Any]:
 
     def make_hook(cls: Any) -> Callable[[Any], Any]:
         if cls in (bool, type(None), int, float):
-            return identity
+            return keep
         if is_pydantic(cls):
             return functools.partial(dump_pydantic, computed=computed)
         if attrs.has(cls) or dataclasses.is_dataclass(cls):
@@ -207,7 +208,7 @@ def _unstructurer(computed: bool) -> Callable[[Any], Any]:
         numpy = sys.modules.get("numpy")  # no value is NumPy's unless it has been imported
         if numpy and issubclass(cls, numpy.ndarray | numpy.generic):
             return lambda value: _from_numpy(value, unstructure)
-        return next((hook for bases, hook in hooks if issubclass(cls, bases)), identity)
+        return next((hook for bases, hook in hooks if issubclass(cls, bases)), keep)
 
     def member(value: enum.Enum) -> Any:
         return unstructure(value.value)
@@ -219,7 +220,9 @@ def _unstructurer(computed: bool) -> Callable[[Any], Any]:
     return unstructure
 
 
-def _record_hook(cls: Any, unstructure: Callable[[Any], Any], computed: bool) -> Any:
+def _record_hook(
+    cls: Any, unstructure: Callable[[Any], Any], computed: bool
+) -> Callable[[Any], Any]:
     """Return the hook for an attrs class or a dataclass.
 
     A field with `init=False` may hold a lock, a cache or a link to a parent as well as a result.
