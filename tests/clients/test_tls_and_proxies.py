@@ -53,7 +53,8 @@ async def test_a_trusted_certificate_is_accepted_and_its_connection_reused():
 async def test_the_environments_proxy_is_used_unless_no_proxy_says_not(monkeypatch):
     async with serve(answer("chat", "proxied")) as proxy, serve(answer("chat", "direct")) as server:
         monkeypatch.setenv("HTTP_PROXY", proxy.url.replace("//", "//me:p%40ss@"))
-        for no_proxy, text in (("", "proxied"), ("example.com,127.0.0.1", "direct")):
+        cases = {"": "proxied", "example.com,127.0.0.1": "direct", "127.0.0.0/8": "direct"}
+        for no_proxy, text in cases.items():
             monkeypatch.setenv("NO_PROXY", no_proxy)
             async with open_client("chat:m", server.url) as client:
                 assert (await client.generate(HELLO, Collector())).text == text

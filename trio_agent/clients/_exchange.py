@@ -76,7 +76,7 @@ class Exchange:
         self.status, self.headers = status, headers
         if status >= 300:
             self._room = _ERROR_BYTES
-            self._stop_within(_ERROR_SECONDS)
+            self.scope.deadline = min(self.scope.deadline, trio.current_time() + _ERROR_SECONDS)
         else:
             self._on_accepted()
             content_type = headers.get("content-type", "").lower()
@@ -98,7 +98,7 @@ class Exchange:
             if self._reply.read_event(name, data):
                 self._progress_at = now
         if self._reply.complete:
-            self._stop_within(_LINGER_SECONDS)
+            self.scope.deadline = min(self._ends_at, self._progress_at + _LINGER_SECONDS)
         elif now >= self._renew_at:
             # Moving a deadline costs as much as reading an event, so a burst moves it only once.
             limits = self._limits
@@ -106,9 +106,6 @@ class Exchange:
             self.scope.deadline = min(
                 self._ends_at, now + limits.silence, self._progress_at + limits.no_progress
             )
-
-    def _stop_within(self, seconds: float) -> None:
-        self.scope.deadline = min(self.scope.deadline, trio.current_time() + seconds)
 
     def finish(self, error: ModelError | None) -> None:
         """Raise `ModelError` unless the reply arrived. `error` is what the post raised, if any."""

@@ -1,11 +1,11 @@
-"""Server-sent events, from bytes that may be cut anywhere."""
+"""Parses server-sent events from chunks that can end anywhere."""
 
 import re
 from collections.abc import Iterator
 
 Event = tuple[bytes, bytes]
 
-# A server that counts in UTF-16 may end one delta with half of a character, as a JSON escape.
+# A server that works in UTF-16 can end a delta with half of a surrogate pair, as a JSON escape.
 _FIRST_HALF = re.compile(rb'(\\u[dD][89abAB]\w\w)"')
 _SECOND_HALF = re.compile(rb'(?<!\\)"(\\u[dD][c-fC-F]\w\w)')
 _BACKSLASH = ord("\\")
@@ -51,10 +51,10 @@ class EventParser:
                 elif field == b"event" or field == b"\xef\xbb\xbfevent":
                     name = value.strip()
                 continue
-            # Every payload is JSON or `[DONE]`, so the space around it means nothing.
+            # Every payload is JSON or `[DONE]`, so whitespace around it can be dropped.
             if payload := b"\n".join(data).strip():
                 if self._held or _BACKSLASH in payload:
-                    events += self._mend(name, payload)
+                    events += self._join_surrogates(name, payload)
                 else:
                     events.append((name, payload))
             name = b""
@@ -62,8 +62,8 @@ class EventParser:
         self._name = name
         return events
 
-    def _mend(self, name: bytes, payload: bytes) -> Iterator[Event]:
-        """Hold back an event that ends in half a character, for the next one to complete."""
+    def _join_surrogates(self, name: bytes, payload: bytes) -> Iterator[Event]:
+        """Hold back an event that ends in half of a pair, and complete it from the next event."""
         if self._held:
             held_name, held = self._held
             if second := _SECOND_HALF.search(payload):
@@ -79,6 +79,6 @@ class EventParser:
             yield name, payload
 
     def close(self) -> list[Event]:
-        """The last events, which were held back or had no blank line after them."""
+        """Return the last events, which were held back or had no blank line after them."""
         events = self.feed(b"\n\n\n")
         return [*events, self._held] if self._held else events
