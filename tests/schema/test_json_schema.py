@@ -1,15 +1,16 @@
 import copy
+import json
 import socket
 import subprocess
 import sys
 
 import jsonschema_rs
 import pytest
-from hypothesis import HealthCheck, assume, given, settings, strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
+from trio_agent import define_tool
 from trio_agent._schema.compile import compile_schema
 from trio_agent._schema.dialect import DRAFT_7, DRAFT_2020
-from trio_agent._schema.fast_subset import reduce_to_subset
 from trio_agent._schema.schema import Invalid
 
 
@@ -94,45 +95,34 @@ def schemas(depth):
         "type": TYPES | st.lists(TYPES, min_size=1, max_size=4, unique=True),
         "required": st.lists(NAMES, max_size=2, unique=True),
         "enum": st.lists(CONSTANTS, min_size=1, max_size=4),
+        "const": CONSTANTS,
         "default": CONSTANTS,
         "description": TEXTS,
+        "uniqueItems": st.booleans(),
         **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], NUMBERS),
         **dict.fromkeys(["minLength", "maxLength", "minItems", "maxItems"], st.integers(0, 2)),
+        **dict.fromkeys(["minProperties", "maxProperties"], st.integers(0, 2)),
     }
     entry = st.one_of([st.tuples(st.just(name), value) for name, value in keywords.items()])
     flat = st.lists(entry, max_size=2).map(dict)
     if not depth:
         return flat
     inner = schemas(depth - 1) | st.booleans()
+    single = ["items", "additionalProperties", "contains", "propertyNames", "not", "if", "then"]
     nesting = {
-        "properties": st.dictionaries(NAMES, inner, max_size=3),
-        "items": inner,
-        "additionalProperties": inner,
-        "anyOf": st.lists(inner, min_size=1, max_size=3),
+        "properties": st.dictionaries(NAMES | TEXTS, inner, max_size=3),
+        **dict.fromkeys([*single, "else"], inner),
+        **dict.fromkeys(["allOf", "anyOf", "oneOf"], st.lists(inner, min_size=1, max_size=3)),
     }
-    return st.builds(dict.__or__, flat, st.fixed_dictionaries({}, optional=nesting))
+    entry = st.one_of([st.tuples(st.just(name), value) for name, value in nesting.items()])
+    return st.builds(dict.__or__, flat, st.lists(entry, max_size=3).map(dict))
 
 
-@st.composite
-def flat_schemas(draw):
-    leaves = schemas(0).map(lambda each: {k: v for k, v in each.items() if k != "required"})
-    unions = st.fixed_dictionaries({"anyOf": st.lists(leaves, min_size=1, max_size=3)})
-    properties = draw(st.dictionaries(NAMES, leaves | unions | st.booleans(), max_size=3))
-    return draw(leaves | unions) | {
-        "properties": properties,
-        "required": [name for name in properties if draw(st.booleans())],
-        "additionalProperties": draw(st.booleans()),
-    }
-
-
-@pytest.mark.parametrize("kind", [flat_schemas(), schemas(2)], ids=["flat", "nested"])
 @settings(
-    derandomize=True, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
+    derandomize=True, deadline=None, max_examples=250, suppress_health_check=list(HealthCheck)
 )
-@given(st.data(), st.lists(VALUES, min_size=6, max_size=6))
-def test_a_simple_schema_gets_the_same_verdicts_from_either_validator_and_draft(kind, data, values):
-    schema = data.draw(kind)
-    assume(reduce_to_subset(schema) is not None)
+@given(st.data(), schemas(2), st.lists(VALUES, min_size=6, max_size=6))
+def test_both_libraries_and_both_drafts_agree_on_the_common_keywords(data, schema, values):
     named = st.fixed_dictionaries(dict.fromkeys(schema.get("properties", ()), CONSTANTS))
     values = [*values, *data.draw(st.lists(named, min_size=3, max_size=3))]
     validate = compile_schema(schema).validate
@@ -143,6 +133,57 @@ def test_a_simple_schema_gets_the_same_verdicts_from_either_validator_and_draft(
         except Invalid:
             verdict = False
         assert [judge.is_valid(value) for judge in judges] == [verdict, verdict]
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "nullable": True}, [None, "a"], [1]),
+        ({"type": "string", "nullable": False}, ["a"], [None]),
+        ({"type": "string", "enum": ["a"], "nullable": True}, [None, "a"], ["b"]),
+        ({"allOf": [{"$ref": "#/$defs/n"}], "nullable": True}, [None, 1], ["a"]),
+        ({"$ref": "#/$defs/n", "nullable": True}, [None, 1], ["a"]),
+        ({"oneOf": [{**INTEGER, "minimum": 1, "exclusiveMinimum": True}]}, [2], [1]),
+        ({"minimum": 0, "exclusiveMinimum": True}, [0.5], [0]),
+        ({"minimum": 0, "exclusiveMinimum": False}, [0], [-1]),
+        ({"maximum": 1, "exclusiveMaximum": True}, [0], [1]),
+        ({"exclusiveMinimum": True}, [0], []),
+        (closed(nullable={"const": True}), [{"nullable": True}], [None, {}]),
+        ({"pattern": r"^[\w-.]+$"}, ["a-b.c"], ["a,b", "é"]),
+        ({"pattern": r"^[.-\d]+$"}, ["1-2.3"], ["/"]),
+        ({"pattern": r"^[\w--]$"}, ["-"], ["."]),
+        ({"pattern": r"^{[a-z]+}$"}, ["{a}"], ["a"]),
+        ({"pattern": r"^a{2}{{,1}$"}, ["aa{{,1}"], ["aa"]),
+        ({"pattern": r"^\<\w+\>$"}, ["<a>"], ["a"]),
+        ({"pattern": r"^[\<\e]\@\p\:$"}, ["<@p:", "e@p:"], ["\\@p:"]),
+        ({"pattern": r"\Aa\Z"}, ["a"], ["ab"]),
+        ({"patternProperties": {r"^[\w-.]+$": INTEGER}}, [{"a-b": 1, ",": ""}], [{"a-b": ""}]),
+    ],
+)
+@pytest.mark.parametrize("declared", [{}, {"$schema": DRAFT_7}])
+def test_openapi_draft_4_and_javascript_forms_mean_what_their_authors_meant(
+    schema, good, bad, declared
+):
+    around = closed(a=schema) | {"$defs": {"n": INTEGER}} | declared
+    assert [value for value in good if refusal(around, {"a": value})] == []
+    assert [value for value in bad if ", got " not in (refusal(around, {"a": value}) or "")] == []
+    jsonschema_rs.meta.validate(compile_schema(around).json_schema)
+
+
+def test_a_schema_that_declares_draft_4_is_read_as_that():
+    bound = {"minimum": 0, "exclusiveMinimum": True}
+    schema = {"$schema": "http://json-schema.org/draft-04/schema#", **bound}
+    assert (refusal(schema, 1), refusal(schema, 0)) == (None, "$: expected a number above 0, got 0")
+
+
+@pytest.mark.corpus
+def test_every_real_tool_compiles_and_can_refuse_a_call(corpus):
+    tools = json.loads((corpus / "real-tools" / "tools.json").read_text(encoding="utf-8"))
+    assert len(tools) == 643
+    for tool in tools:
+        schema = tool["inputSchema"]
+        define_tool(id="tool", parameters=schema, execute=False)
+        assert bool(refusal(schema, {})) == bool(schema.get("required")), tool["name"]
 
 
 @pytest.mark.parametrize("depth", range(1, 30, 3))
@@ -267,13 +308,12 @@ def test_a_fault_deep_in_a_recursive_union_is_found_without_trying_every_path():
     ("hint", "value", "needed"),
     [
         ("list[int]", [1], ["cattrs", "fastjsonschema"]),
-        ("list[date] | None", ["2030-01-02"], ["cattrs", "fastjsonschema"]),
+        ("dict[str, list[str] | None]", {"a": ["b"]}, ["cattrs", "fastjsonschema"]),
     ],
 )
 def test_a_tool_imports_only_the_libraries_it_needs_and_only_when_called(hint, value, needed):
     script = f"""if True:
         import sys
-        from datetime import date
         from trio_agent._schema.compile import compile_schema
         from trio_agent._schema.signature import read_signature
 

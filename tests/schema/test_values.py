@@ -15,7 +15,7 @@ import pydantic
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from trio_agent._core.jsontext import dumps, loads
+from trio_agent._core.jsontext import deeper_than, dumps, loads
 from trio_agent._schema.schema import Invalid
 from trio_agent._schema.values import to_json
 
@@ -158,6 +158,22 @@ JSON = st.recursive(
 def test_json_is_unchanged_by_the_quick_copy_and_by_the_slow_one(value):
     assert repr(to_json(value)) == repr(to_json((value,))[0]) == repr(value)
     assert loads(dumps(to_json(value))) == value
+
+
+def depth(value):
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
+TRICKY = st.text('"\\[]{}é', max_size=4)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.recursive(TRICKY, lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner)))
+def test_depth_is_exact_whatever_brackets_and_quotes_the_strings_hold(value):
+    for limit in range(depth(value) + 2):
+        assert deeper_than(limit, value, dumps(value)) == (depth(value) > limit)
 
 
 def test_long_text_is_shared_and_does_not_slow_the_data_beside_it():

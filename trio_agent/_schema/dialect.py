@@ -68,7 +68,7 @@ def standardize(schema: dict[str, Any]) -> dict[str, Any]:
     """Return a copy that names its draft, and that any validator reads as its author meant it."""
     schema = dict(loads(encode(schema)))
     schema.setdefault("$schema", DRAFT_7 if _is_draft_7(schema) else DRAFT_2020)
-    is_draft_4 = "draft-04" in str(schema["$schema"])
+    upgrade_bounds(schema)
     for each in subschemas(schema):
         # Draft 7 lets a validator choose whether to enforce these two. Later drafts do not.
         each.pop("contentEncoding", None)
@@ -77,11 +77,19 @@ def standardize(schema: dict[str, Any]) -> dict[str, Any]:
             each["pattern"] = strict_pattern(each["pattern"])
         if type(patterns := each.get("patternProperties")) is dict:
             each["patternProperties"] = {strict_pattern(key): patterns[key] for key in patterns}
-        if not is_draft_4:
-            _upgrade_bounds(each)
         if each.pop("nullable", None) is True:
             _allow_null(each)
     return schema
+
+
+def upgrade_bounds(schema: dict[str, Any]) -> None:
+    """Rewrite, in place, the boolean `exclusiveMinimum` of draft 4 and OpenAPI 3.0 as a number."""
+    if "draft-04" in str(schema.get("$schema")):
+        return
+    for each in subschemas(schema):
+        for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+            if type(each.get(flag)) is bool and each.pop(flag) and bound in each:
+                each[flag] = each.pop(bound)
 
 
 def without_advisory_parts(schema: dict[str, Any]) -> dict[str, Any]:
@@ -108,13 +116,6 @@ def _is_draft_7(schema: dict[str, Any]) -> bool:
             or DRAFT_7.removesuffix("#") in str((each.get("$schema"), each.get("$ref")))
         )
     return found
-
-
-def _upgrade_bounds(schema: dict[str, Any]) -> None:
-    """In draft 4 and OpenAPI 3.0, `exclusiveMinimum` is a boolean that qualifies `minimum`."""
-    for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-        if type(schema.get(flag)) is bool and schema.pop(flag) and bound in schema:
-            schema[flag] = schema.pop(bound)
 
 
 def _allow_null(schema: dict[str, Any]) -> None:

@@ -1,17 +1,17 @@
-"""Splitting a docstring into what it says of the function and of each parameter."""
+"""Splitting a docstring into the descriptions of the function and of each parameter."""
 
 import inspect
 import re
 
-# docstring-parser reads each section. They are found here because it cannot give back the rest
-# as it was written, and drops any text that follows a section.
+# docstring-parser parses each section. This pattern finds the sections, because docstring-parser
+# cannot return the remaining text as it was written, and drops any text that follows a section.
 _INDENTED = r"(?:\n+(?P=margin)[ \t]+\S.*)"
 _SECTIONS = (
     r"(?m)^(?P<margin>[ \t]*)(?:"
     # Google's, whose entries lose their indent if the heading is the docstring's first line
     r"(?:Keyword )?(?:Args|Arguments|Parameters|Params):[ \t]*"
     rf"(?P<google>{_INDENTED}+|(?:\n.+)+)"
-    # NumPy's, which last until the next underlined heading, or a paragraph that is no entry
+    # NumPy's, which last until the next underlined heading, or a paragraph that is not an entry
     r"|(?:Other )?(?:Parameters|Params|Arguments|Args)[ \t]*\n[ \t]*-{3,}[ \t]*"
     rf"(?P<numpy>(?:{_INDENTED}|\n+(?P=margin)[\w*]+(?:, *[\w*]+)*(?: *:.*)?$(?!\n[ \t]*---))+)"
     # Sphinx's, which are single fields
@@ -20,7 +20,7 @@ _SECTIONS = (
 
 
 def split_docstring(docstring: str | None) -> tuple[str, dict[str, str]]:
-    """The text without its parameter sections, and the description of each parameter."""
+    """Return the text without its parameter sections, and the description of each parameter."""
     described: dict[str, str] = {}
 
     def take(found: re.Match[str]) -> str:
@@ -29,7 +29,7 @@ def split_docstring(docstring: str | None) -> tuple[str, dict[str, str]]:
         return found[0] if entries is None else ""
 
     rest = inspect.cleandoc(docstring or "")
-    if ":" in rest or "---" in rest:  # or else the pattern is not worth compiling
+    if ":" in rest or "---" in rest:  # avoids compiling the pattern for a simple docstring
         rest = re.sub(_SECTIONS, take, rest)
     return re.sub(r"\n{3,}", "\n\n", rest).strip(), described
 

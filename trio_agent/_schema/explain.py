@@ -1,8 +1,8 @@
-"""Wording a refusal: where, what was expected, and what came.
+"""Explaining why a value fails its schema: where, what was expected, and what was given.
 
-Asked why a union failed, jsonschema-rs collects every error of every member: seconds for a long
-array, and twice as long for each level of a recursive type. So it is given a schema in which each
-union fails with a bare mark, and the members are looked into here, within a budget.
+When asked why a union failed, jsonschema-rs collects every error of every member. That takes
+seconds for a long array, and doubles with each level of a recursive type. So each union is
+rewritten to fail with a single marker, and its members are examined here, within a budget.
 """
 
 import functools
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jsonschema_rs import ValidationError, ValidatorMap
 
 _MARK = "trio-agent:union"
-_SMALL = 4_000  # bytes of JSON, up to which all of a member's errors are listed, not the first
+_SMALL = 4_000  # for a value of more bytes than this, only each member's first error is found
 _BUDGET = 4_000_000  # bytes of JSON to look through for one message
 _MAX_PLACES = 3
 
@@ -54,6 +54,8 @@ _EXPECTED = {
 
 @attrs.frozen
 class _Fault:
+    """One failed keyword. `union` is set for the marker of a union, and is its index."""
+
     path: tuple[str | int, ...]
     keyword: str
     detail: Any
@@ -82,7 +84,7 @@ class _Fault:
 
 
 class Explainer:
-    """Says why values that are known to be invalid are so. `schema` names its draft."""
+    """Explains why values fail a schema. The schema must name its draft."""
 
     def __init__(self, schema: dict[str, Any]) -> None:
         self._schema = to_json(schema)
@@ -92,7 +94,7 @@ class Explainer:
         try:
             faults = self._causes(self._faults("#", value, (), every=False))
         except (KeyError, ValueError):
-            faults = []  # a reference that marking has broken: the verdict stands regardless
+            faults = []  # rewriting the unions broke a reference, so give a general message
         places: dict[tuple[str | int, ...], list[_Fault]] = {}
         for fault in faults:
             places.setdefault(fault.path, []).append(fault)
@@ -103,7 +105,7 @@ class Explainer:
         return "; or ".join(complaints) or f"$: expected a match for the schema, got {show(value)}"
 
     def _causes(self, faults: list[_Fault]) -> list[_Fault]:
-        """Replace each failed union with the faults of the members that came nearest."""
+        """Replace each failed union with the faults of the members that came closest to matching."""
         pending, causes, seen, budget = deque(faults), [], set(), _BUDGET
         while pending:
             fault = pending.popleft()
@@ -146,7 +148,7 @@ class Explainer:
 
 
 def _nearness(faults: list[_Fault], union: _Fault) -> tuple[bool, bool, int]:
-    """A member of another type, or with another tag, is not the one that was meant."""
+    """Rank a member of a union. One with the wrong type or tag is unlikely to be the one meant."""
     wrong_type = any(f.keyword == "type" and f.path == union.path for f in faults)
     wrong_tag = any(
         len(f.path) == len(union.path) + 1
@@ -159,7 +161,7 @@ def _nearness(faults: list[_Fault], union: _Fault) -> tuple[bool, bool, int]:
 def _mark_unions(schema: dict[str, Any]) -> list[list[str]]:
     """Rewrite the unions of `schema` in place. Return the pointers to the members of each."""
     if "draft-04" in schema["$schema"] or "draft-06" in schema["$schema"]:
-        return []  # which have no "if"
+        return []  # the marker needs "if", which these drafts lack
     before = dict(located(schema))
     unions: dict[int, tuple[dict[str, Any], str]] = {}
     for each in before.values():

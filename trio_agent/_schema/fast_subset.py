@@ -77,12 +77,15 @@ class _Reducer:
         return _merge_optional(reduced) or True
 
     def _target(self, reference: object) -> Any:
-        match str(reference).split("/"):
-            case ["#", "$defs" | "definitions" as section, name] if not {"%", "~"} & set(name):
-                definitions = self._root.get(section)
-                if type(definitions) is dict and name in definitions:
-                    return definitions[name]
-        raise _OutsideSubset
+        root, *names = str(reference).split("/")
+        if root != "#" or not {"%", "~"}.isdisjoint(str(reference)):
+            raise _OutsideSubset
+        target: Any = self._root
+        for name in names:
+            if type(target) is not dict or name not in target:
+                raise _OutsideSubset
+            target = target[name]
+        return target
 
 
 def _merge_optional(schema: dict[str, Any]) -> dict[str, Any]:

@@ -27,11 +27,11 @@ class Field:
     required: bool
     default: Any = NO_DEFAULT
     description: str | None = None
-    keyword: str | None = None  # what the class's __init__ calls it, if not `name`
+    keyword: str | None = None  # its name in the class's __init__, if that is not `name`
 
 
 def resolve(hint: Any, module: dict[str, Any], local: Mapping[str, Any]) -> Any:
-    """Evaluate the strings in `hint`. Raises whatever that raises, as a rule `NameError`."""
+    """Evaluate the strings in `hint`. Raises what evaluating them raises, usually `NameError`."""
     if isinstance(hint, str):
         hint = eval(_compiled(hint), module, local)  # as typing would, in a fraction of the time
     if not _is_postponed(hint):
@@ -43,7 +43,7 @@ def resolve(hint: Any, module: dict[str, Any], local: Mapping[str, Any]) -> Any:
 
 @functools.lru_cache(1024)
 def _compiled(hint: str) -> types.CodeType:
-    """Only text is kept here, and most hints are the same few words."""
+    """Most hints are the same few words. The cache holds no types, so it keeps none alive."""
     return compile(hint, "<hint>", "eval")
 
 
@@ -59,7 +59,7 @@ def _is_postponed(hint: Any) -> bool:
 
 
 def enclosing_names(definition: Any) -> dict[str, Any]:
-    """The locals of the scopes around a function or class, as far as those are still running."""
+    """Return the locals of the functions around a definition that are still running."""
     names = {each.__name__: each for each in getattr(definition, "__type_params__", ())}
     scope = getattr(definition, "__qualname__", "").rpartition(".")[0]
     frame: types.FrameType | None = sys._getframe() if scope else None
@@ -88,7 +88,7 @@ def is_record(cls: object) -> bool:
 
 
 def fields_of(hint: Any, known: Mapping[str, Any]) -> Iterator[Field]:
-    """The fields that a record class, perhaps with type arguments, is made from.
+    """Yield the fields that the constructor of a record class takes, with their hints resolved.
 
     `known` has names to try when the class's own scopes lack one. Raises `TypeError` for a hint
     that cannot be resolved.
@@ -119,14 +119,14 @@ def fields_of(hint: Any, known: Mapping[str, Any]) -> Iterator[Field]:
 
 
 def _owner(cls: type, name: str) -> type:
-    """The class, or the base of it, in whose body a field was written."""
+    """Return the class, or the base class, that declares a field."""
     return next((each for each in cls.__mro__ if name in inspect.get_annotations(each)), cls)
 
 
 def _scope(
     owner: type, cls: type, known: Mapping[str, Any]
 ) -> tuple[dict[str, Any], Mapping[str, Any]]:
-    """The globals and locals for the hints that were written in the body of `owner`."""
+    """Return the globals and locals for the hints that were written in the body of `owner`."""
     module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     fields = inspect.get_annotations(cls)
     nested = {
@@ -164,7 +164,7 @@ def _declared_fields(cls: Any) -> Iterator[Field]:
 
 
 def _unqualified(hint: Any, required: bool) -> tuple[Any, bool]:
-    """Take off `NotRequired` and its like, which a TypedDict misses in postponed annotations."""
+    """Remove qualifiers such as `NotRequired`, which TypedDict misses in postponed hints."""
     origin = None if type(hint) is type else get_origin(hint)
     if origin is Annotated:
         inner, required = _unqualified(hint.__origin__, required)
@@ -176,20 +176,20 @@ def _unqualified(hint: Any, required: bool) -> tuple[Any, bool]:
 
 
 def _type_arguments(hint: Any) -> Iterator[tuple[type, dict[Any, Any]]]:
-    """What the type variables stand for, in a class and in each of its generic bases."""
+    """Yield the values of the type variables of a class, and of each of its generic bases."""
     cls = get_origin(hint) or hint
     own = dict(zip(getattr(cls, "__parameters__", ()), get_args(hint), strict=False))
     for base in vars(cls).get("__orig_bases__", cls.__bases__):
         if is_record(get_origin(base) or base):
             for ancestor, inherited in _type_arguments(substitute(base, own)):
                 yield ancestor, inherited
-                if typing_extensions.is_typeddict(cls):  # which takes its bases' fields as its own
+                if typing_extensions.is_typeddict(cls):  # it declares its bases' fields again
                     own = inherited | own
     yield cls, own
 
 
 def substitute(hint: Any, arguments: Mapping[Any, Any]) -> Any:
-    """Put types in the place of the type variables in `hint`."""
+    """Replace the type variables in `hint` with their values."""
     if isinstance(hint, TypeVar):
         return arguments.get(hint, hint)
     if arguments and get_origin(hint) and (variables := getattr(hint, "__parameters__", ())):

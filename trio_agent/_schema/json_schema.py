@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._core.jsontext import encode, loads
-from .dialect import ADVISORY, standardize, without_advisory_parts
+from .dialect import ADVISORY, standardize, upgrade_bounds, without_advisory_parts
 from .explain import Explainer
 from .fast_subset import reduce_to_subset
 from .schema import Invalid, Schema, clip, json_path, reason
@@ -27,6 +27,8 @@ def compile_json_schema(spec: dict[str, Any] | bool) -> Schema:
         schema = to_json(spec)
     except Invalid as error:
         raise ValueError(f"invalid JSON Schema: {error}") from None
+    if b'"exclusiveM' in encode(schema):
+        upgrade_bounds(schema)  # in what the model is shown too, where a boolean would be invalid
     return Schema(Checker(schema).validate, schema)
 
 

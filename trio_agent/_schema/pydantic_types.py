@@ -49,9 +49,8 @@ class PydanticType:
         except Exception as error:
             raise TypeError(f"pydantic cannot describe {hint!r}: {reason(error)}") from error
         self._validate: Callable[[bytes], Any] = self._adapter.validator.validate_json
-        self._drops_unknown_keys = _ignores_extra(hint)
-        if in_union or _has_union_of_classes(self._adapter.core_schema):
-            self._drops_unknown_keys = False
+        self._is_closed = in_union or _has_union_of_classes(self._adapter.core_schema)
+        if self._is_closed:
             self._validate = _closed_validator(self._adapter.core_schema)
             for each in subschemas(self._schema):
                 if "properties" in each:
@@ -85,31 +84,28 @@ class PydanticType:
 
     def is_instance(self, value: Any) -> bool:
         """Whether `value` is of this type already. A model's validators do not run again."""
-        if isinstance(self._hint, type) and not isinstance(value, self._hint):
-            return False
-        if self._drops_unknown_keys and type(value) is not self._hint:
+        is_class, models = isinstance(self._hint, type), list(_models_in(value))
+        if not (isinstance(value, self._hint) if is_class else models):
+            return False  # plain data has yet to go through the validators in `Annotated`
+        if not self._is_closed and not self._classes.issuperset(map(type, models)):
             return False  # pydantic users rely on a base model to hide the fields of a subclass
         try:
-            if not isinstance(self._hint, type) and not _holds_model(value):
-                return False  # plain data has yet to go through the validators in `Annotated`
             self._adapter.dump_python(value, warnings="error")  # checks the types of the fields
-            return isinstance(self._hint, type) or bool(
-                self._adapter.validate_python(value, strict=True) == value
-            )
+            return is_class or bool(self._adapter.validate_python(value, strict=True) == value)
         except Exception:
             return False
 
+    @functools.cached_property
+    def _classes(self) -> set[Any]:
+        return {node.get("cls") for node in _core_nodes(self._adapter.core_schema)}
 
-def _ignores_extra(hint: Any) -> bool:
-    config = getattr(hint, "model_config", None) if isinstance(hint, type) else None
-    return config is not None and config.get("extra") in (None, "ignore")
 
-
-def _holds_model(value: Any) -> bool:
-    items = value.values() if isinstance(value, dict) else value
-    if isinstance(value, dict | list | tuple):
-        return any(map(_holds_model, items))
-    return is_pydantic(type(value))
+def _models_in(value: Any) -> Iterator[Any]:
+    if is_pydantic(type(value)):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _models_in(each)
 
 
 def _path(value: Any, fault: Any) -> Iterator[str | int]:
@@ -138,6 +134,17 @@ def _schema_generator() -> Any:
         return schema if is_pydantics_own else schema | {"$comment": ADVISORY}
 
     class Generator(GenerateJsonSchema):
+        def generate_inner(self, schema: Any) -> dict[str, Any]:
+            described = super().generate_inner(schema)
+            # pydantic may strip or rewrite a string before it checks the length or the pattern.
+            rewrites = schema["type"] == "function-after" or any(
+                schema.get(option) or getattr(self._config, f"str_{option}", False)
+                for option in ("strip_whitespace", "to_lower", "to_upper")
+            )
+            if rewrites and described.keys() & {"minLength", "maxLength", "pattern"}:
+                return described | {"$comment": ADVISORY}
+            return described
+
         def function_before_schema(self, schema: Any) -> dict[str, Any]:
             return mark(schema, super().function_before_schema(schema))
 
@@ -197,13 +204,16 @@ def _closed_validator(core: Any) -> Callable[[bytes], Any]:
         return functools.partial(SchemaValidator(core).validate_json, **options)
 
 
-def dump_pydantic(value: Any, *, computed: bool) -> Any:
+def dump_pydantic(value: Any, *, computed: bool, fallback: Callable[[Any], Any]) -> Any:
     """Return what pydantic would write as JSON, but with any NaN or infinity still in it."""
     cls: type = type(value)
     dump = functools.partial(
         _adapter(cls).dump_python, value, by_alias=True, round_trip=not computed
     )
-    written = dump(mode="json")
+    try:
+        written = dump(mode="json")
+    except ValueError:  # a field holds something that pydantic does not know, such as an array
+        written = dump(mode="json", fallback=fallback)
     return _restore_floats(written, dump(warnings=False))
 
 

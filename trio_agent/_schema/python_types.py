@@ -112,7 +112,7 @@ class TypeReader:
             if origin is tuple:
                 return self._tuple(hint)
             if origin in _ARRAYS and len(arguments) in (0, 1):
-                return self._array(_ARRAYS[origin], *arguments or [Any])
+                return self._array(origin, *arguments or [Any])
             if origin in _OBJECTS and len(arguments) in (0, 2):
                 return shapes.mapping(*map(self.read, arguments or (str, Any)))
             if issubclass(origin, enum.Flag):
@@ -172,10 +172,11 @@ class TypeReader:
         schema = read.describe(self._defs, self._reserve)
         return Shape(schema, Custom.of(read.build), read.is_instance)
 
-    def _array(self, cls: type, item: Any) -> Shape:
+    def _array(self, declared: type, item: Any) -> Shape:
+        cls = _ARRAYS.get(declared, declared)
         if cls in (set, frozenset) and (get_origin(item) or item).__hash__ is None:
             raise TypeError(f"a set cannot hold {item!r}, which is not hashable")
-        return shapes.array(cls, self.read(item))
+        return shapes.array(declared, cls, self.read(item))
 
     def _tuple(self, hint: Any) -> Shape:
         arguments = (Any, ...) if hint in (tuple, typing.Tuple) else get_args(hint)  # noqa: UP006

@@ -19,7 +19,7 @@ _BUILT_IN = {
     bool: Shape({"type": "boolean"}, Any, _is_a(bool)),
     type(None): Shape({"type": "null"}, Any, _is_a(type(None))),
     int: Shape({"type": "integer"}, int, _is_a(int)),
-    float: Shape({"type": "number"}, float, _is_a(float)),
+    float: Shape({"type": "number"}, float, lambda v: type(v) is int or isinstance(v, float)),
 }
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-import types
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,15 @@ import attrs
 from .dialect import ADVISORY, JSON_TYPES
 from .json_schema import Checker
 from .schema import Invalid, Schema, clip, show
-from .structuring import BuildError, Custom, Hook, first_failure, record_hook, refused_by_class
+from .structuring import (
+    BuildError,
+    Custom,
+    Hook,
+    collection_hook,
+    first_failure,
+    record_hook,
+    refused_by_class,
+)
 from .values import to_json
 
 if TYPE_CHECKING:
@@ -63,16 +71,20 @@ def parsed(parse: Callable[[Any], Any], expected: str) -> Custom:
     return Custom(lambda converter: hook)
 
 
-def array(cls: Any, item: Shape) -> Shape:
-    """A list, set, frozenset, deque or tuple with one type of item."""
+def array(declared: Any, cls: Any, item: Shape) -> Shape:
+    """A collection with one type of item. `cls` is built for a `declared` such as `Sequence`."""
     schema: dict[str, Any] = {"type": "array", "items": item.schema}
     if issubclass(cls, Set):
         schema["uniqueItems"] = True
-    hint: Any = types.GenericAlias(cls, (item.hint, ...) if cls is tuple else item.hint)
+    hint = Custom(lambda converter: collection_hook(converter, cls, item.hint))
     return Shape(
         schema,
         Any if cls is list and item.hint is Any else hint,
-        lambda value: isinstance(value, cls) and all(map(item.is_instance, value)),
+        lambda value: (
+            isinstance(value, declared)
+            and isinstance(value, list | tuple | Set | deque)
+            and all(map(item.is_instance, value))
+        ),
     )
 
 
@@ -98,7 +110,7 @@ def record(
     validator = functools.cache(compile)
 
     def fits(part: Shape, item: Any) -> bool:
-        """Whether a field is right as it stands, as `1` is for a `float`."""
+        """Whether a field is an instance, or is JSON that validation would leave unchanged."""
         try:
             return part.is_instance(item) or (
                 to_json(validator(part).validate(data := to_json(item))) == data
@@ -132,15 +144,15 @@ def positions(cls: Any, items: Sequence[Shape], required: int) -> Shape:
         schema["items"] = schemas[0]
 
     def make_hook(converter: "BaseConverter") -> Hook:
-        hints: dict[int, Any] = {
-            length: types.GenericAlias(tuple, tuple(item.hint for item in items[:length]))
-            for length in range(required, len(items) + 1)
-        }
-
         def hook(values: list[Any], _: Any) -> Any:
-            built = converter.structure(values, hints[len(values)]) if values else ()
+            built = []
+            for index, (item, value) in enumerate(zip(items, values, strict=False)):
+                try:
+                    built.append(converter.structure(value, item.hint))
+                except Exception as error:
+                    raise first_failure(error, value, index) from None
             try:
-                return built if cls is tuple else cls(*built)
+                return tuple(built) if cls is tuple else cls(*built)
             except Exception as error:
                 raise refused_by_class(cls.__name__, values, error) from None
 
@@ -162,12 +174,20 @@ def mapping(key: Shape, value: Shape) -> Shape:
     schema = {"type": "object", "additionalProperties": value.schema or True}
     if key.schema not in ({}, {"type": "string"}):
         schema["propertyNames"] = key.schema
-    hint: Any = types.GenericAlias(dict, (key.hint, value.hint))
 
     def make_hook(converter: "BaseConverter") -> Hook:
+        build_keys = collection_hook(converter, list, key.hint)
+        build_values = collection_hook(converter, list, value.hint)
+
         def hook(data: dict[str, Any], _: Any) -> Any:
-            if len(built := converter.structure(data, hint)) < len(data):
-                raise BuildError(f"expected keys that all differ once read, got {show(list(data))}")
+            keys, values = list(data), list(data.values())
+            try:
+                built = dict(zip(build_keys(keys, list), build_values(values, list), strict=True))
+            except BuildError as error:
+                index, *rest = error.path
+                raise BuildError(error.problem, error.cause, [keys[int(index)], *rest]) from None
+            if len(built) < len(data):
+                raise BuildError(f"expected keys that all differ once read, got {show(keys)}")
             return built
 
         return hook
@@ -179,9 +199,8 @@ def mapping(key: Shape, value: Shape) -> Shape:
             and all(map(value.is_instance, data.values()))
         )
 
-    if key.hint is not Any:
-        return Shape(schema, Custom(make_hook), is_instance)
-    return Shape(schema, Any if value.hint is Any else hint, is_instance)
+    is_plain = key.hint is Any and value.hint is Any
+    return Shape(schema, Any if is_plain else Custom(make_hook), is_instance)
 
 
 def _as_key(shape: Shape) -> Shape:

@@ -1,10 +1,12 @@
 """Running cattrs on JSON that has passed its schema, and reporting where it fails.
 
 cattrs coerces (`int("5")`), which is why it only ever sees JSON that has been validated. It is
-given `int`, `float`, `Any`, collections of these, and a `Custom` for every other type.
+given `int`, `float`, `Any`, and a `Custom` for every other type.
 """
 
 import functools
+import operator
+import types
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -31,9 +33,6 @@ class Custom:
         return cls(lambda converter: lambda value, _: build(value))
 
 
-_FIELD = attrs.fields(Custom).make_hook  # attrs has no public constructor for an `Attribute`
-
-
 class BuildError(Exception):
     """JSON that matches its schema could not be built. `path` leads to the part at fault."""
 
@@ -41,6 +40,26 @@ class BuildError(Exception):
         self, problem: str, cause: BaseException | None = None, path: Sequence[str | int] = ()
     ) -> None:
         self.problem, self.cause, self.path = problem, cause, path
+
+
+def collection_hook(converter: "BaseConverter", cls: Any, item: Any) -> Hook:
+    """Return cattrs' hook for a list, set, frozenset, deque or tuple, with paths in its errors."""
+    hint: Any = types.GenericAlias(cls, (item, ...) if cls is tuple else item)
+    structure = converter.get_structure_hook(hint)
+
+    def hook(items: list[Any], _: Any) -> Any:
+        rest = iter(items)
+        try:
+            return structure(rest, hint)
+        except Exception as error:
+            # cattrs stops at the first failure, so the items that are left tell which it was.
+            index = len(items) - operator.length_hint(rest) - 1
+            if isinstance(error, TypeError) and cls in (set, frozenset):
+                problem = f"expected items that a set can hold, got {show(items)}"
+                raise BuildError(problem, error) from None
+            raise first_failure(error, items[index], index) from None
+
+    return hook
 
 
 def record_hook(
@@ -53,54 +72,55 @@ def record_hook(
     """Have cattrs generate the hook that calls `cls` with the properties of an object."""
     from cattrs.gen import make_dict_structure_fn_from_attrs, override
 
-    # cattrs writes names into source code. A key can be any text, so it is given in hexadecimal.
+    # cattrs writes names into source code, and a key or a class's name can be any text.
     names = {key: f"_{key.encode().hex()}" for key in hints}
+    construct: Any = functools.partial(cls)
+    construct.__name__ = construct.__qualname__ = "record"
     fields = [
-        _FIELD.evolve(
-            name=names[key],
+        attribute(
+            names[key],
             alias=keywords.get(key, key).encode("unicode_escape").decode().replace("'", r"\'"),
             type=hint,
             default=attrs.NOTHING if key in required else None,
         )
         for key, hint in hints.items()
     ]
-    options: dict[str, Any] = {name: override(rename=key) for key, name in names.items()}
-    # The hints have had their type variables replaced, but cattrs wants a value for each.
-    variables = {each.__name__: object for each in getattr(cls, "__parameters__", ())}
-    if not cls.__name__.isidentifier():
-        cls = functools.partial(cls)
-        cls.__name__ = cls.__qualname__ = "object"
+    renamed: dict[str, Any] = {name: override(rename=key) for key, name in names.items()}
     return make_dict_structure_fn_from_attrs(
-        fields, cls, converter, variables, _cattrs_use_linecache=False, **options
+        fields,
+        construct,
+        converter,
+        _cattrs_detailed_validation=True,  # which notes the field that failed
+        _cattrs_use_linecache=False,
+        **renamed,
     )
 
 
-def first_failure(error: Exception, value: Any) -> BuildError:
-    """Find the first failure in what cattrs raised for `value`, by following its notes."""
-    from cattrs.errors import AttributeValidationNote, BaseValidationError, IterableValidationNote
+def attribute(name: str, **options: Any) -> "attrs.Attribute[Any]":
+    """Describe a field to cattrs. attrs has no public constructor for this, so one is copied."""
+    field: attrs.Attribute[Any] = attrs.fields(Custom).make_hook
+    return field.evolve(name=name, **options)
 
-    path: list[str | int] = []
-    while isinstance(error, BaseValidationError):
-        cls: Any = error.cl
+
+def first_failure(error: Exception, value: Any, *steps: str | int) -> BuildError:
+    """Find the first failure in what a hook raised for `value`, which is at the path `steps`."""
+    from cattrs.errors import AttributeValidationNote, ClassValidationError
+
+    path = list(steps)
+    while isinstance(error, ClassValidationError):
+        construct: Any = error.cl
         error = error.exceptions[0]
         note = getattr(error, "__notes__", [None])[-1]
-        if isinstance(note, IterableValidationNote):
-            step = note.index
-        elif isinstance(note, AttributeValidationNote):
-            step = bytes.fromhex(note.name[1:]).decode()
-        else:
-            return refused_by_class(cls.__name__, value, error, path)
-        path.append(step)
-        value = value[step]
+        if not isinstance(note, AttributeValidationNote):
+            return refused_by_class(construct.func.__name__, value, error, path)
+        path.append(key := bytes.fromhex(note.name[1:]).decode())
+        value = value[key]
     if isinstance(error, BuildError):
         return BuildError(error.problem, error.cause, [*path, *error.path])
-    if isinstance(error, RecursionError):
-        return BuildError("nested too deeply to be built")
-    # What is left failed in cattrs itself, as `float(10**400)` and `set.add([])` do.
     if isinstance(error, OverflowError):
         return BuildError(f"expected a number that fits a float, got {show(value)}", error, path)
-    if isinstance(error, TypeError) and "unhashable" in str(error):
-        return BuildError(f"expected items that a set can hold, got {show(value)}", error, path)
+    if isinstance(error, RecursionError):
+        return BuildError("nested too deeply to be built", None, path)
     return BuildError(reason(error), error, path)
 
 
@@ -134,7 +154,8 @@ class Builder:
     def _hook(self) -> Hook:
         import cattrs
 
-        converter = cattrs.BaseConverter()
+        # Detailed validation would go on after a failure, and keep an exception for every item.
+        converter = cattrs.BaseConverter(detailed_validation=False)
         converter.register_structure_hook_factory(
             lambda hint: isinstance(hint, Custom), lambda custom: custom.make_hook(converter)
         )

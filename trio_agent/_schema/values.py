@@ -18,11 +18,13 @@ from .._core.jsontext import deeper_than, encode, valid_text
 from .dialect import JSON_TYPES
 from .pydantic_types import dump_pydantic, is_pydantic
 from .schema import Invalid, Schema, clip, json_path, reason, show
+from .structuring import attribute
 
 MAX_DEPTH = 200
 _MAX_DIGITS = 4300  # what Python and msgspec will read; msgspec counts a minus sign as one
 _LEAST, _MOST = -(10 ** (_MAX_DIGITS - 1)), 10**_MAX_DIGITS
 _LONG_TEXT = 4096
+_SCALARS = frozenset(JSON_TYPES) - {dict, list}
 
 _decode = msgspec.json.Decoder().decode
 _encode_leniently = msgspec.json.Encoder(enc_hook=lambda unknown: None).encode
@@ -47,8 +49,10 @@ def validate_value(schema: Schema, value: object) -> Any:
     """
     if schema.json_schema is None:
         return schema.validate(value)
-    if schema.is_instance is None:
+    if schema.is_instance is None or type(value) in _SCALARS:
         return schema.validate(to_json(value))
+    if (copy := _copy_if_json(value)) is not None:
+        return schema.validate(copy)
     with contextlib.suppress(RecursionError):  # a cycle, which is reported below
         if schema.is_instance(value):
             return value
@@ -61,16 +65,15 @@ def _to_json(value: object, *, computed: bool) -> Any:
         for item in value.values():
             if type(item) is str and len(item) > _LONG_TEXT:
                 return _sharing_text(value, computed)
-    if type(value) in (dict, list) and (copy := _copy_if_json(value)) is not None:
-        return copy
     try:
-        if type(value) in JSON_TYPES and type(value) not in (dict, list):
-            return _checked_copy(value, (), computed)
-        # If cattrs fails, the walk below meets the same failure and knows the path to it.
-        with contextlib.suppress(Exception):
-            value = _unstructurer(computed)(value)
-        if type(value) in (dict, list) and (copy := _copy_if_json(value)) is not None:
-            return copy
+        if type(value) not in _SCALARS:
+            if (copy := _copy_if_json(value)) is not None:
+                return copy
+            # If cattrs fails, `_checked_copy` meets the same failure, and knows the path to it.
+            with contextlib.suppress(Exception):
+                value = _unstructurer(computed)(value)
+            if (copy := _copy_if_json(value)) is not None:
+                return copy
         return _checked_copy(value, (), computed)
     except _NotJson as error:
         raise Invalid(f"{json_path(reversed(error.path))}: {error}") from error.__cause__
@@ -79,7 +82,9 @@ def _to_json(value: object, *, computed: bool) -> Any:
 
 
 def _copy_if_json(value: object) -> Any:
-    """Copy a dict or list that is JSON already, in C. Return `None` for any other."""
+    """Copy a dict or list that is JSON already, in C. Return `None` for any other value."""
+    if type(value) is not dict and type(value) is not list:
+        return None
     try:
         # Whatever the codec changes (NaN, a tuple, bytes, an int key) makes the copy unequal.
         text = encode(value)
@@ -182,11 +187,18 @@ def _unstructurer(computed: bool) -> Callable[[Any], Any]:
         return value
 
     converter = cattrs.BaseConverter()
-    unstructure: Callable[[Any], Any] = converter.unstructure
-    as_list = iterable_unstructure_factory(list, converter, unstructure_to=list)
-    as_dict = mapping_unstructure_factory(dict, converter, unstructure_to=dict, key_handler=keep)
+
+    def unstructure(value: Any) -> Any:
+        return (
+            value if type(value) in _SCALARS else converter.get_unstructure_hook(type(value))(value)
+        )
+
+    converter.register_unstructure_hook_func(lambda cls: cls is Any, unstructure)
+    as_list = iterable_unstructure_factory(list[Any], converter, unstructure_to=list)
+    as_dict = mapping_unstructure_factory(
+        dict[Any, Any], converter, unstructure_to=dict, key_handler=keep
+    )
     hooks: list[tuple[Any, Callable[[Any], Any]]] = [
-        (str, str.__str__),
         (int, int.__int__),
         (float, float.__float__),
         (Mapping, as_dict),
@@ -199,12 +211,12 @@ def _unstructurer(computed: bool) -> Callable[[Any], Any]:
     ]
 
     def make_hook(cls: Any) -> Callable[[Any], Any]:
-        if cls in (bool, type(None), int, float):
+        if cls in _SCALARS:
             return keep
         if is_pydantic(cls):
-            return functools.partial(dump_pydantic, computed=computed)
+            return functools.partial(dump_pydantic, computed=computed, fallback=to_json)
         if attrs.has(cls) or dataclasses.is_dataclass(cls):
-            return _record_hook(cls, unstructure, computed)
+            return _record_hook(cls, converter, computed)
         numpy = sys.modules.get("numpy")  # no value is NumPy's unless it has been imported
         if numpy and issubclass(cls, numpy.ndarray | numpy.generic):
             return lambda value: _from_numpy(value, unstructure)
@@ -213,36 +225,37 @@ def _unstructurer(computed: bool) -> Callable[[Any], Any]:
     def member(value: enum.Enum) -> Any:
         return unstructure(value.value)
 
-    converter.register_unstructure_hook_factory(lambda cls: True, make_hook)
+    converter.register_unstructure_hook_factory(lambda cls: cls is not Any, make_hook)
     # cattrs tries hooks for classes before any factory, and comes with one for each of these.
     for cls, hook in ((str, str.__str__), (PurePath, str), (enum.Enum, member)):
         converter.register_unstructure_hook(cls, hook)
     return unstructure
 
 
-def _record_hook(
-    cls: Any, unstructure: Callable[[Any], Any], computed: bool
-) -> Callable[[Any], Any]:
+def _record_hook(cls: Any, converter: Any, computed: bool) -> Callable[[Any], Any]:
     """Return the hook for an attrs class or a dataclass.
 
     A field with `init=False` may hold a lock, a cache or a link to a parent as well as a result.
     It is left out if it is private, is not set, or has no JSON form.
     """
-    fields: Any = attrs.fields(cls) if attrs.has(cls) else dataclasses.fields(cls)
-    shown = [f for f in fields if f.init or (computed and not f.name.startswith("_"))]
+    from cattrs.gen import make_dict_unstructure_fn_from_attrs
 
-    def hook(value: object) -> dict[str, Any]:
-        data = {}
-        for field in shown:
-            if field.init:
-                data[field.name] = unstructure(getattr(value, field.name))
-                continue
+    fields: Any = attrs.fields(cls) if attrs.has(cls) else dataclasses.fields(cls)
+    given = [attribute(field.name, type=Any) for field in fields if field.init]
+    unstructure = make_dict_unstructure_fn_from_attrs(
+        given, object, converter, _cattrs_use_linecache=False
+    )
+    others = [field.name for field in fields if not (field.init or field.name.startswith("_"))]
+
+    def with_others(value: object) -> dict[str, Any]:
+        data = unstructure(value)
+        for name in others:
             with contextlib.suppress(AttributeError, Invalid):
-                if not _is_cyclic(item := getattr(value, field.name)):
-                    data[field.name] = to_json(item)
+                if not _is_cyclic(item := getattr(value, name)):
+                    data[name] = to_json(item)
         return data
 
-    return hook
+    return with_others if computed and others else unstructure
 
 
 def _is_cyclic(value: object) -> bool:
