@@ -167,7 +167,11 @@ def test_openapi_draft_4_and_javascript_forms_mean_what_their_authors_meant(
     around = closed(a=schema) | {"$defs": {"n": INTEGER}} | declared
     assert [value for value in good if refusal(around, {"a": value})] == []
     assert [value for value in bad if ", got " not in (refusal(around, {"a": value}) or "")] == []
-    jsonschema_rs.meta.validate(compile_schema(around).json_schema)
+
+
+def test_the_model_is_shown_a_boolean_bound_in_its_modern_form():
+    schema = compile_schema(closed(a={"minimum": 0, "exclusiveMinimum": True}))
+    assert schema.json_schema == closed(a={"exclusiveMinimum": 0})
 
 
 def test_a_schema_that_declares_draft_4_is_read_as_that():

@@ -97,8 +97,12 @@ async def test_the_model_gets_all_of_an_instance_of_the_output_schema(cls, insta
         assert await sent([instance], many) == [expected]
     assert await sent((instance,), Sequence[cls]) == [expected]
     assert await sent({"a": instance}, dict[str, cls]) == {"a": expected}
-    page = TypedDict("Page", {"item": cls, "score": float})
-    assert await sent({"item": instance, "score": 1}, page) == {"item": expected, "score": 1}
+
+    class Page(TypedDict):
+        item: cls
+        score: float
+
+    assert await sent({"item": instance, "score": 1}, Page) == {"item": expected, "score": 1}
     box = dataclasses.make_dataclass("Box", [("item", cls)])
     assert await sent(box(instance), box) == {"item": expected}
 

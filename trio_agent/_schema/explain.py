@@ -105,7 +105,7 @@ class Explainer:
         return "; or ".join(complaints) or f"$: expected a match for the schema, got {show(value)}"
 
     def _causes(self, faults: list[_Fault]) -> list[_Fault]:
-        """Replace each failed union with the faults of the members that came closest to matching."""
+        """Replace each failed union with the faults of the members that match best."""
         pending, causes, seen, budget = deque(faults), [], set(), _BUDGET
         while pending:
             fault = pending.popleft()

@@ -189,18 +189,20 @@ def _closed_validator(core: Any) -> Callable[[bytes], Any]:
             return {key: copy(each) for key, each in node.items()}
         return type(node)(map(copy, node)) if type(node) in (list, tuple) else node
 
+    any_closed = False
     for node in _core_nodes(core := copy(core)):
         if node.get("extra_behavior") == "ignore":
             node["extra_behavior"] = "forbid"
         if node["type"] in _CLASSES:
             config = node.setdefault("config", {})
             if config.get("extra_fields_behavior") != "allow":
-                config["extra_fields_behavior"] = "forbid"
+                config["extra_fields_behavior"], any_closed = "forbid", True
     try:
         # Without this, pydantic would reuse the validator that each class already has.
         return SchemaValidator(core, _use_prebuilt=False).validate_json
     except TypeError:  # pydantic before 2.13. Version 2.12 can forbid extra keys in every model.
-        options: Any = {"extra": "forbid"} if pydantic.VERSION.startswith("2.12") else {}
+        forbid = any_closed and pydantic.VERSION.startswith("2.12")
+        options: Any = {"extra": "forbid"} if forbid else {}
         return functools.partial(SchemaValidator(core).validate_json, **options)
 
 
