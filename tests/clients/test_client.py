@@ -11,6 +11,7 @@ from trio_agent.clients import FallbackClient, Price, open_client
 from trio_agent.testing import ScriptedClient
 
 from .replies import body
+from .sending import mocked
 from .server import HELLO
 
 
@@ -156,6 +157,15 @@ async def test_cost_is_the_providers_then_the_applications_then_the_tables(monke
     assert await cost("unheard-of") is None
     monkeypatch.setitem(sys.modules, "genai_prices.data", None)
     assert await cost() is None
+
+
+@pytest.mark.parametrize("broken", [lambda: None, lambda *args, **kwargs: object()])
+async def test_a_change_in_the_price_library_loses_no_reply(monkeypatch, caplog, broken):
+    monkeypatch.setattr("genai_prices.calc_price", broken)
+    async with mocked("openai:gpt-4.1", "Paid", prices=None) as (client, _):
+        replies = [await client.generate(HELLO) for _ in range(2)]
+    assert [(reply.text, reply.usage.cost) for reply in replies] == [("Paid", None)] * 2
+    assert caplog.text.count("genai-prices failed") == 1
 
 
 SEARCHES = [{"type": "web_search_call", "action": {"type": kind}} for kind in ("search", "find")]

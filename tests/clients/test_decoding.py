@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from trio_agent import ModelError, ToolCall, Usage
-from trio_agent.clients._chat import ChatReply
+from trio_agent.clients._calls import short_id
+from trio_agent.clients._chat_reply import ChatReply
 from trio_agent.clients._messages_reply import MessagesReply
 from trio_agent.clients._phaseo import PhaseoReply
-from trio_agent.clients._responses import ResponsesReply
+from trio_agent.clients._responses_reply import ResponsesReply
 from trio_agent.clients._sse import EventParser
 
 from .replies import CALLS, PROTOCOLS, TEXT, body, chat_delta, events
@@ -155,7 +156,10 @@ def fragment(index=0, id=None, name=None, arguments=None):
             ],
             ["a", "b"],
         ),
-        ([fragment(0, "", "f", '{"n":1}'), fragment(0, "", "f", '{"n":2}')], ["call_0", "call_1"]),
+        (
+            [fragment(0, "", "f", '{"n":1}'), fragment(0, "", "f", '{"n":2}')],
+            [short_id("/0"), short_id("/1")],
+        ),
         (
             [
                 fragment(0, "a", "f"),
@@ -295,6 +299,9 @@ BESIDE_TEXT = [
     {**chat_delta(content="b"), "object": "error"},
     {"choices": [{"delta": {"content": "b"}, "error": {"message": "Oops"}}]},
     {"choices": [{"delta": {"content": "b"}, "index": 1}]},
+    chat_delta(content="b", function_call={"name": "f"}),
+    chat_delta(content="b", annotations=[{"type": "url_citation", "url": "u"}]),
+    chat_delta(content="b", executed_tools=[{"type": "search"}]),
 ]
 
 

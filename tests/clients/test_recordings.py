@@ -59,6 +59,8 @@ async def test_every_recording_gives_its_expected_values(corpus, protocol):
         for name, recording in recordings(corpus, protocol).items():
             server.replies = [replay(recording)]
             got, expected = await outcome(client, recording), recording["expected"]
+            if expected.get("text", "").startswith("<think>"):
+                expected["text"] = expected["text"].partition("</think>")[2].lstrip()
             assert {key: got.get(key) for key in expected} == expected, (name, got)
 
 

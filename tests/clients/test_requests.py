@@ -11,7 +11,6 @@ from trio_agent import (
     File,
     Image,
     Message,
-    ModelError,
     ModelRequest,
     Run,
     ToolCall,
@@ -20,10 +19,12 @@ from trio_agent import (
     tool,
 )
 from trio_agent.clients._chat import ChatCodec
-from trio_agent.clients._strict import ANTHROPIC_OUTPUT, OPENAI, closed, is_strict
+from trio_agent.clients._schemas import normalized
+from trio_agent.clients._strict import ANTHROPIC_OUTPUT, OPENAI, is_strict, strict_output
 
 from .replies import CALLS, HISTORY, PROTOCOLS, SIGNATURE, TEXT, answer, body
-from .server import HELLO, Collector, connected, whole
+from .sending import sent
+from .server import HELLO, connected, whole
 
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 CITY = {
@@ -39,6 +40,7 @@ ATTACHMENTS = (
     File(url="https://example.com/b.pdf"),
     File("né".encode(), "text/csv", name="c.csv"),
 )
+UPLOADS = (File(file_id="file-doc"), Image(file_id="file-img"), File(b"wav", "audio/x-wav"))
 
 
 @tool
@@ -50,15 +52,6 @@ async def add(a: int, b: int):
 @tool
 async def search(query: str, limit: int = 3):
     """Search."""
-
-
-async def sent(model, request, streaming=False, **options):
-    protocol = options.get("protocol") or model.partition(":")[0]
-    protocol = {"phaseo": "responses", "anthropic": "messages"}.get(protocol, protocol)
-    reply = answer(protocol if protocol in PROTOCOLS else "chat")
-    async with connected(model, reply, **options) as (client, server):
-        await client.generate(request, Collector() if streaming else None)
-    return server.requests[0].json
 
 
 def conforms(value, hint):
@@ -111,8 +104,13 @@ async def test_a_request_with_everything_is_of_the_official_sdks_type(protocol):
         tool_choice="add",
         reasoning_effort="high",
         output_schema=CITY,
+        parallel_tool_calls=False,
+        stop=["END"],
+        seed=7,
     )
-    value = await sent(f"{protocol}:m", request, streaming=True)
+    request.messages[2] = attrs.evolve(request.messages[2], attachments=ATTACHMENTS + UPLOADS)
+    model = {"chat": "m", "responses": "gpt-6.2-sol", "messages": "claude-opus-5"}[protocol]
+    value = await sent(f"{protocol}:{model}", request, streaming=True)
     if protocol == "chat":  # Only OpenAI gets a format beside tools, and it takes no file by URL.
         alone = await sent("chat:m", attrs.evolve(request, tools=()))
         value |= {key: alone[key] for key in ("response_format", "messages")}
@@ -120,7 +118,9 @@ async def test_a_request_with_everything_is_of_the_official_sdks_type(protocol):
     text = json.dumps(value, ensure_ascii=False)
     for piece in ("cG5n", "a.png", "cGRm", "b.pdf", "né"):
         assert text.count(piece) == 2
-    for piece in ("Be brief.", "99", '"high"', '"json_schema"', '"city"'):
+    assert "file-doc" in text
+    assert ('"file-img"' in text, "d2F2" in text) == (protocol != "chat", protocol != "messages")
+    for piece in ("Be brief.", "parallel_tool", "99", '"high"', '"json_schema"', '"city"'):
         assert piece in text
     value[HISTORY[protocol]][-1]["surprise"] = 1
     assert not conforms(value, request_type(protocol))
@@ -138,12 +138,6 @@ async def test_attachments_that_a_result_cannot_hold_follow_all_the_results(mode
     assert [item.get("tool_call_id") or item["call_id"] for item in (first, second)] == ["a", "b"]
     assert attached["role"] == "user"
     assert "data:image/png;base64,cG5n" in json.dumps(attached)
-
-
-async def test_a_file_url_that_the_provider_cannot_take_is_refused_with_advice():
-    request = ModelRequest(messages=[Message("user", "Read", attachments=ATTACHMENTS[3:4])])
-    with pytest.raises(ModelError, match="protocol='responses'"):
-        await sent("openai:m", request)
 
 
 AWKWARD = ModelRequest(
@@ -170,22 +164,15 @@ async def test_an_awkward_history_is_made_acceptable_to_anthropic():
 async def test_an_awkward_history_is_made_acceptable_to_mistral():
     value = await sent("mistral:m", AWKWARD, streaming=True)
     messages = value["messages"]
-    assert [m["role"] for m in messages] == [
-        "user",
-        "user",
-        "assistant",
-        "tool",
-        "assistant",
-        "user",
-    ]
-    call_id = messages[2]["tool_calls"][0]["id"]
-    assert (len(call_id), call_id.isalnum(), messages[3]["tool_call_id"]) == (9, True, call_id)
+    assert [m["role"] for m in messages] == ["user", "assistant", "tool", "assistant", "user"]
+    call_id = messages[1]["tool_calls"][0]["id"]
+    assert (len(call_id), call_id.isalnum(), messages[2]["tool_call_id"]) == (9, True, call_id)
     assert "stream_options" not in value
 
 
 async def test_another_providers_calls_get_what_gemini_and_deepseek_demand():
-    assert (await sent("deepseek:m", AWKWARD))["messages"][2]["reasoning_content"] == ""
-    (call,) = (await sent("gemini:m", AWKWARD))["messages"][2]["tool_calls"]
+    assert (await sent("deepseek:m", AWKWARD))["messages"][1]["reasoning_content"] == ""
+    (call,) = (await sent("gemini:m", AWKWARD))["messages"][1]["tool_calls"]
     assert call["extra_content"]["google"]["thought_signature"].startswith("skip_")
 
 
@@ -305,14 +292,14 @@ def holding(field, **more):
     ],
 )
 def test_a_schema_that_a_provider_would_refuse_is_not_strict(field):
-    assert not is_strict(holding(field), OPENAI)
+    assert not is_strict(normalized(holding(field)), OPENAI)
 
 
 def test_recursion_is_strict_for_openai_but_not_for_anthropic():
     node = holding({"type": "array", "items": {"$ref": "#/$defs/Node"}})
     schema = {**node, "$defs": {"Node": node}}
     assert is_strict(schema, OPENAI)
-    assert closed(schema, ANTHROPIC_OUTPUT) is None
+    assert strict_output(schema, ANTHROPIC_OUTPUT) is None
 
 
 @each_protocol
@@ -351,7 +338,8 @@ async def test_reasoning_effort_takes_the_form_that_the_claude_model_knows(model
 async def test_a_format_is_sent_only_where_it_works_and_shuts_no_tool_out(model, tools, enforced):
     value = await sent(model, attrs.evolve(HELLO, tools=tools, output_schema=CITY))
     assert ("response_format" in value) is enforced
-    assert ("JSON Schema" in value["messages"][0]["content"]) is not enforced
+    is_shown = not enforced or model in ("chat:m", "ollama:m")
+    assert ("JSON Schema" in value["messages"][0]["content"]) is is_shown
 
 
 async def test_a_fine_tuned_model_is_given_nothing_strict():

@@ -22,7 +22,9 @@ from .._core.errors import ModelError
 from .._core.messages import Message, ToolCall
 from .._core.model import ModelRequest, ToolSpec
 from ._cache import MessageCache
+from ._calls import is_object, short_id
 from ._endpoint import Endpoint
+from ._facts import Facts, facts_for
 from ._fields import Json
 from ._overlay import (
     encode as encode,
@@ -31,7 +33,6 @@ from ._overlay import (
     without,
 )
 from ._protocol import Codec
-from ._reply import is_object
 
 # An encoded message: its role, its JSON values joined by commas, and the JSON values of a user
 # message that must wait until after the turn's last tool result. Both can be empty.
@@ -65,8 +66,6 @@ class JsonCodec(Codec):
     """Builds a body from a protocol's `settings`, `tool`, `tool_choice` and `message`."""
 
     history_field: ClassVar[str] = "messages"
-    # A pattern for the call ids that the protocol accepts.
-    call_ids: ClassVar[str] = r"(?s).+"
     # Dotted paths of the fields that this codec adds without being asked, such as
     # "stream_options" or "messages.reasoning". A path goes through lists. When a server refuses a
     # request and names the last part of a path, the request is sent again without that field.
@@ -79,11 +78,22 @@ class JsonCodec(Codec):
         super().__init__(endpoint, extra_body, strict)
         self._check(self.extra_body)
         self.provider = endpoint.provider
-        self._call_ids = self.provider.call_ids.get(self.protocol, self.call_ids)
+        self.facts = facts_for(self.provider.name, self.protocol, "")
         self._refused_fields: tuple[str, ...] = ()
         self._schema_in_instructions = False
         self._tools: dict[tuple[int, bool], tuple[ToolSpec, msgspec.Raw]] = {}
         self._messages = MessageCache[Entry]()
+
+    def for_model(self, model: str) -> Self:
+        return self.with_facts(facts_for(self.provider.name, self.protocol, model))
+
+    def with_facts(self, facts: Facts) -> Self:
+        if facts == self.facts:
+            return self
+        other = copy.copy(self)
+        # The encoding of a tool or a message depends on the facts.
+        other.facts, other._tools, other._messages = facts, {}, MessageCache[Entry]()
+        return other
 
     @abstractmethod
     def settings(self, request: ModelRequest, model: str, stream: bool) -> Json:
@@ -121,12 +131,9 @@ class JsonCodec(Codec):
         """Return the pieces of the history, which will be joined by commas."""
         return list(filter(None, map(itemgetter(1), entries)))
 
-    def enforces_schemas(self, model: str) -> bool:
-        # OpenAI's fine-tuned models support fewer keywords.
-        return self.strict and not model.startswith("ft:")
-
     def allows_strict_tools(self, request: ModelRequest, model: str) -> bool:
-        return self.provider.strict_tools and self.enforces_schemas(model)
+        limit = self.facts.max_strict_tools or len(request.tools)
+        return self.strict and self.facts.strict_tools and len(request.tools) <= limit
 
     def extra(self, request: ModelRequest) -> Json:
         """Return the top-level fields that the application set in either `extra_body`."""
@@ -211,12 +218,9 @@ class JsonCodec(Codec):
 
     def call_id(self, call_id: str | None) -> str:
         """Return an id that the provider accepts. A call and its result get the same one."""
-        if call_id and re.fullmatch(self._call_ids, call_id):
+        if call_id and re.fullmatch(self.facts.call_ids, call_id):
             return call_id
-        from hashlib import sha256
-
-        digest = sha256((call_id or "").encode(errors="replace")).digest()
-        return re.sub(r"\W", "", b2a_base64(digest).decode())[:9]
+        return short_id(call_id or "")
 
 
 def call_name(call: ToolCall) -> str:
@@ -249,18 +253,8 @@ def address(attachment: Image | File) -> str:
     return attachment.url or f"data:{attachment.media_type};base64,{base64(attachment)}"
 
 
-def file_name(file: File) -> str:
+def file_name(file: Image | File) -> str:
     return file.name or ("file.pdf" if file.media_type == "application/pdf" else "file")
-
-
-def file_text(file: File) -> str | None:
-    """The content of a text file. Every model reads text, though few take a text file."""
-    kind = (file.media_type or "").partition(";")[0]
-    if file.data is not None and (
-        kind.startswith("text/") or kind.endswith(("json", "xml", "yaml"))
-    ):
-        return file.data.decode(errors="replace")
-    return None
 
 
 def unsendable(what: str) -> ModelError:

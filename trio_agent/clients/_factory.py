@@ -111,7 +111,8 @@ def open_client(
 
     @lru_cache
     def codec_for(model: str) -> Codec:
-        return codec(protocol if isinstance(protocol, type) else _codec_type(provider, model))
+        codec_type = protocol if isinstance(protocol, type) else _codec_type(provider, model)
+        return codec(codec_type).for_model(model)
 
     def connect() -> "Transport":
         from ._transport import Transport

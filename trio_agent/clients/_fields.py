@@ -57,7 +57,8 @@ def tables(value: object) -> list[Json]:
     return value
 
 
-# Accounting and labels are read leniently: an odd one is no reason to throw an answer away.
+# The rest read usage, labels and citations, and never raise: an odd value there is no reason to
+# discard an answer that has been paid for.
 
 
 def amount(value: object) -> float | None:
@@ -76,3 +77,7 @@ def label(value: object) -> str | None:
 
 def details(value: object) -> Json:
     return value if type(value) is dict else {}
+
+
+def objects(value: object) -> list[Json]:
+    return [item for item in value if type(item) is dict] if type(value) is list else []

@@ -1,7 +1,6 @@
-"""The requests of Anthropic's Messages API. No I/O."""
+"""Writing requests for Anthropic's Messages API. No I/O."""
 
 import copy
-import re
 from typing import Self
 
 import attrs
@@ -11,43 +10,30 @@ from .._core.attachments import File, Image
 from .._core.jsontext import valid_json_text
 from .._core.messages import Message, Native, ToolCall
 from .._core.model import ModelRequest, ToolSpec
-from ._codec import (
-    Entry,
-    JsonCodec,
-    base64,
-    call_arguments,
-    call_name,
-    encode,
-    file_text,
-    with_schema,
-)
+from ._codec import Entry, base64, call_arguments, call_name, encode
+from ._dialect import DialectCodec, Kind
 from ._fields import Json, string
 from ._messages_reply import THINKING, MessagesReply, text_of
-from ._strict import ANTHROPIC_OUTPUT, ANTHROPIC_TOOL, closed, is_strict
+from ._text_filters import without_think_block
 
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
-_MAX_STRICT_TOOLS = 20
-_MAX_TOKENS, _MAX_TOKENS_LONG = 8192, 32_000
-_LONG_ANSWERS = r"claude-[a-z]+-[4-9]"
-# Models from before structured output, and from before adaptive thinking.
-_NO_SCHEMAS = r"claude-(3|(opus|sonnet)-4(-0|-1|[-@]\d{8}|$))"
-_NO_EFFORT = _NO_SCHEMAS + r"|claude-\w+-4-5"
+# Thinking counts towards the output limit.
+_LIMIT_WITH_THINKING = 32_000
 _BUDGETS = {"low": 2048, "medium": 8192, "high": 16_384}
 
 
-class MessagesCodec(JsonCodec):
+class MessagesCodec(DialectCodec):
     protocol = "messages"
     path = "/v1/messages"
     key_header = "x-api-key"
     reply_type = MessagesReply
     optional_fields = ("cache_control", "system.cache_control", "tools.strict", "thinking.display")
     schema_fields = ("output_config",)
-    call_ids = r"[a-zA-Z0-9_-]+"
     _drops_stale_thinking = False
 
     def giving_way(self, refusal: str, request: ModelRequest) -> Self | None:
-        # Recent models refuse their own thinking once anything before it has changed, as it does
-        # when a history is trimmed or the instructions or tools vary.
+        # Recent models refuse their own earlier thinking once anything before it has changed,
+        # such as a trimmed history, or different instructions or tools.
         if self._drops_stale_thinking or "bound to a different conversation" not in refusal:
             return super().giving_way(refusal, request)
         other = copy.copy(self)
@@ -55,8 +41,8 @@ class MessagesCodec(JsonCodec):
         return other
 
     def body(self, request: ModelRequest, model: str, stream: bool) -> bytes:
-        if self._drops_stale_thinking and request.reasoning_effort == "none":
-            # The provider drops it for us only while thinking is on.
+        if self._drops_stale_thinking and self.effort(request, model) == "none":
+            # The provider drops stale thinking only while thinking is on.
             request = attrs.evolve(request, messages=[*map(_without_thinking, request.messages)])
         return super().body(request, model, stream)
 
@@ -67,50 +53,64 @@ class MessagesCodec(JsonCodec):
             headers["anthropic-beta"] = ",".join(betas)
         return headers
 
-    def settings(self, request: ModelRequest, model: str, stream: bool) -> Json:
-        effort = "low" if request.reasoning_effort == "minimal" else request.reasoning_effort
-        thinks = effort and effort != "none"
-        # Thinking counts towards the limit, and recent models think without being asked.
-        roomy = thinks or re.search(_LONG_ANSWERS, model)
-        limit = request.max_output_tokens or (_MAX_TOKENS_LONG if roomy else _MAX_TOKENS)
-        # At the top level, the provider moves this marker along as the history grows.
-        cache = self.extra(request).get("cache_control", {"type": "ephemeral"})
-        fields: Json = {"max_tokens": limit, "cache_control": cache}
-        output: Json = {}
+    def must_stream(self, request: ModelRequest, model: str) -> bool:
+        # Anthropic's SDK demands this, because a connection that stays idle that long may be cut.
+        limit = self.extra(request).get("max_tokens") or self._limit(request, model)
+        return isinstance(limit, int) and limit > self.facts.max_unstreamed_limit
+
+    def _limit(self, request: ModelRequest, model: str) -> int:
+        thinks = self.will_reason(self.effort(request, model))
+        return request.max_output_tokens or (
+            _LIMIT_WITH_THINKING if thinks else self.facts.default_limit
+        )
+
+    def _thinking(self, effort: str | None, limit: int) -> Json | None:
         if effort == "none":
-            fields["thinking"] = {"type": "disabled"}
-        elif effort and re.search(_NO_EFFORT, model):
+            return {"type": self.facts.thinking_off}
+        if effort and self.facts.thinking_budget:
             budget = max(1024, min(_BUDGETS.get(effort, 24_576), limit * 4 // 5))
-            fields["thinking"] = {"type": "enabled", "budget_tokens": budget}
-        elif effort:
-            fields["thinking"] = {"type": "adaptive"}
-            output["effort"] = effort
-        if self._drops_stale_thinking and effort != "none":
-            binding = {"prefix_mismatch_behavior": "drop_block"}
-            fields["thinking"] = {"type": "adaptive", "block_binding": binding}
-        system = request.instructions
-        if request.output_schema is not None:
-            if self.enforces_schemas(model) and (
-                schema := closed(request.output_schema, ANTHROPIC_OUTPUT)
-            ):
-                output["format"] = {"type": "json_schema", "schema": schema}
-            else:
-                system = with_schema(request)
-        if blocks := _text_blocks(system or ""):
+            return {"type": "enabled", "budget_tokens": budget}
+        if not (self.will_reason(effort) or self._drops_stale_thinking):
+            return None
+        thinking: Json = {"type": "adaptive"}
+        if self.facts.summaries != "never":
+            thinking["display"] = "summarized"
+        if self._drops_stale_thinking:
+            thinking["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}
+        return thinking
+
+    def settings(self, request: ModelRequest, model: str, stream: bool) -> Json:
+        effort, limit = self.effort(request, model), self._limit(request, model)
+        output = self.output(request, stream)
+        # The provider moves a top-level marker to the end of the history as that grows.
+        cache = self.extra(request).get("cache_control", {"type": "ephemeral"})
+        fields: Json = {
+            "max_tokens": limit,
+            "cache_control": cache,
+            "thinking": self._thinking(effort, limit),
+        }
+        config: Json = {}
+        if effort not in (None, "none") and not self.facts.thinking_budget:
+            config["effort"] = effort
+        if output.schema is not None:
+            config["format"] = {"type": "json_schema", "schema": output.schema}
+        if blocks := _text_blocks(output.instructions or ""):
             # A marker here lets different conversations share the tools and instructions.
             fields["system"] = [{**blocks[0], "cache_control": cache}] if cache else blocks
-        return {**fields, "output_config": output or None}
-
-    def enforces_schemas(self, model: str) -> bool:
-        return self.strict and not re.search(_NO_SCHEMAS, model)
-
-    def allows_strict_tools(self, request: ModelRequest, model: str) -> bool:
-        return len(request.tools) <= _MAX_STRICT_TOOLS and self.enforces_schemas(model)
+        return {**fields, "output_config": config or None}
 
     def tool(self, tool: ToolSpec, strict: bool) -> Json:
-        schema = {"type": "object", **tool.parameters}
+        schema, strict = self.parameters(tool, strict)
         spec: Json = {"name": tool.id, "description": tool.description, "input_schema": schema}
-        return {**spec, "strict": True} if strict and is_strict(schema, ANTHROPIC_TOOL) else spec
+        return {**spec, "strict": True} if strict else spec
+
+    def tool_fields(self, request: ModelRequest, model: str) -> Json:
+        fields = super().tool_fields(request, model)
+        if fields and request.parallel_tool_calls is not None and request.tool_choice != "none":
+            choice = fields["tool_choice"] or {"type": "auto"}
+            one_only = not request.parallel_tool_calls
+            fields["tool_choice"] = {**choice, "disable_parallel_tool_use": one_only}
+        return fields
 
     def tool_choice(self, choice: str) -> object:
         if choice in ("auto", "none", "required"):
@@ -118,7 +118,7 @@ class MessagesCodec(JsonCodec):
         return {"type": "tool", "name": choice}
 
     def history(self, request: ModelRequest, fields: Json, entries: list[Entry]) -> list[bytes]:
-        # Roles must alternate, so neighbours of one role share a message.
+        # Roles must alternate, so neighbouring messages of one role are joined.
         parts: list[bytes] = []
         previous = None
         for role, data, _ in entries:
@@ -133,7 +133,8 @@ class MessagesCodec(JsonCodec):
     def message(self, message: Message) -> Entry:
         if message.role == "assistant":
             return _entry("assistant", self._assistant(message))
-        blocks = [*_text_blocks(message.text), *map(_attachment, message.attachments)]
+        attachments = [self.attachment(item, message) for item in message.attachments]
+        blocks = _text_blocks(message.text) + attachments
         if message.role == "tool":
             result = {
                 "type": "tool_result",
@@ -144,9 +145,27 @@ class MessagesCodec(JsonCodec):
             blocks = [result]
         return _entry("user", blocks or _text_blocks("(empty)"))
 
+    def text_part(self, text: str) -> Json:
+        return {"type": "text", "text": text}
+
+    def text_file_part(self, item: Image | File, text: str) -> Json:
+        if not text.strip():
+            return super().text_file_part(item, "(empty)")
+        return _document(item, {"type": "text", "media_type": "text/plain", "data": text})
+
+    def media_part(self, kind: Kind, item: Image | File) -> Json | None:
+        source: Json
+        if item.file_id is not None:
+            source = {"type": "file", "file_id": item.file_id}
+        elif item.url is not None:
+            source = {"type": "url", "url": item.url}
+        else:
+            source = {"type": "base64", "media_type": item.media_type, "data": base64(item)}
+        return {"type": "image", "source": source} if kind == "image" else _document(item, source)
+
     def _assistant(self, message: Message) -> list[Json]:
         own = self.own_parts(message)
-        if not own or text_of(own) != message.text:
+        if not own or message.text not in (text := text_of(own), without_think_block(text)):
             own = [block for block in own if block.get("type") in THINKING]
             own += _text_blocks(message.text)
         calls = iter(message.tool_calls)
@@ -158,7 +177,7 @@ class MessagesCodec(JsonCodec):
             elif block.get("type") != "text" or string(block.get("text")).strip():
                 blocks.append(block)
         blocks += map(self._call, calls)
-        while blocks and blocks[-1].get("type") in THINKING:  # Refused unless something follows.
+        while blocks and blocks[-1].get("type") in THINKING:  # Thinking may not end a turn.
             blocks.pop()
         return blocks
 
@@ -183,17 +202,9 @@ def _entry(role: str, blocks: list[Json]) -> Entry:
 
 
 def _text_blocks(text: str) -> list[Json]:
-    """A block for `text`, unless it is blank, which the provider refuses."""
+    """Return a block for `text`, or none if it is blank, which the provider would refuse."""
     return [{"type": "text", "text": text}] if text and not text.isspace() else []
 
 
-def _attachment(item: Image | File) -> Json:
-    if item.url is not None:
-        source = {"type": "url", "url": item.url}
-    elif isinstance(item, File) and (text := file_text(item)) is not None:
-        source = {"type": "text", "media_type": "text/plain", "data": text}
-    else:
-        source = {"type": "base64", "media_type": item.media_type or "", "data": base64(item)}
-    if isinstance(item, Image):
-        return {"type": "image", "source": source}
+def _document(item: Image | File, source: Json) -> Json:
     return {"type": "document", "source": source, **({"title": item.name} if item.name else {})}

@@ -1,32 +1,22 @@
-"""The replies of Anthropic's Messages API. No I/O."""
+"""Reading the replies of Anthropic's Messages API. No I/O."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 import attrs
 
 from .._core.jsontext import loads
 from .._core.messages import Message, ToolCall
-from .._core.model import NO_USAGE, Sink, Usage
+from .._core.model import NO_USAGE, Citation, HostedCall, Sink, Usage
+from ._calls import Arguments, arguments_text, identifier, is_object, meaning, tool_call
 from ._failures import reported
-from ._fields import Json, count, details, malformed, parse, string, table, tables
-from ._reply import PARAGRAPH, Content, Reply, arguments_text, is_object, native, tool_call
+from ._fields import Json, count, details, label, malformed, objects, parse, string, table, tables
+from ._reply import PARAGRAPH, Content, Reply, finish_reason, native
 
-_FINISH_REASONS = {
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "pause_turn": "length",  # Unless it is resumed.
-    "refusal": "refusal",
-}
-# The field of a delta that holds its piece, and the field of the block that the pieces make.
-_DELTAS = {
-    "text_delta": ("text", "text"),
-    "input_json_delta": ("partial_json", "input"),
-    "thinking_delta": ("thinking", "thinking"),
-    "signature_delta": ("signature", "signature"),
-}
+# For each type of delta that adds text to a block, the name of the field in both.
+_DELTAS = {"text_delta": "text", "thinking_delta": "thinking", "signature_delta": "signature"}
 THINKING = ("thinking", "redacted_thinking")
-_HOSTED = "server_tool_use"
+_HOSTED = ("server_tool_use", "mcp_tool_use")
 _MAX_PAUSES = 10
 
 
@@ -36,24 +26,19 @@ class _Draft:
 
     block: Json
     pieces: dict[str, list[str]] = attrs.Factory(dict)
+    arguments: Arguments = attrs.Factory(Arguments)
     discarded: bool = False
 
-    def arguments(self) -> str:
-        return "".join(self.pieces.get("input", ())) or arguments_text(self.block.get("input"))
-
-    def call(self, number: int) -> ToolCall:
-        block = self.block
-        return tool_call(
-            number, string(block.get("id")), string(block.get("name")), self.arguments()
-        )
+    def call(self) -> ToolCall:
+        arguments = self.arguments.text() or arguments_text(self.block.get("input"))
+        return tool_call(self.block["id"], identifier(self.block.get("name")), arguments)
 
     def build(self) -> Json:
         block = dict(self.block)
         for field, pieces in self.pieces.items():
-            if field != "input":
-                block[field] = string(block.get(field)) + "".join(pieces)
-            elif is_object(arguments := self.arguments()):
-                block[field] = loads(arguments)
+            block[field] = string(block.get(field)) + "".join(pieces)
+        if self.arguments and is_object(arguments := self.arguments.text()):
+            block["input"] = loads(arguments)
         return block
 
 
@@ -64,6 +49,28 @@ def text_of(blocks: Sequence[Json]) -> str:
         if is_text
     )
     return PARAGRAPH.join(filter(None, passages))
+
+
+def _citations(blocks: Sequence[Json]) -> Iterator[Citation]:
+    end, interrupted = 0, False
+    for block in blocks:
+        if block.get("type") != "text":
+            interrupted = True
+        elif text := string(block.get("text")):
+            start = end + len(PARAGRAPH) if end and interrupted else end
+            end, interrupted = start + len(text), False
+            for each in objects(block.get("citations")):
+                url = label(each.get("url")) or label(each.get("source"))
+                title = label(each.get("title")) or label(each.get("document_title"))
+                yield Citation(url, title, label(each.get("cited_text")), start, end)
+
+
+def _hosted_calls(blocks: Sequence[Json]) -> Iterator[HostedCall]:
+    results = {label(block.get("tool_use_id")): block.get("content") for block in blocks}
+    for block in blocks:
+        if block.get("type") in _HOSTED:
+            call_id, name = identifier(block.get("id")), identifier(block.get("name"))
+            yield HostedCall(call_id, name, block.get("input"), results.get(call_id))
 
 
 def _usage(counts: Json) -> Usage:
@@ -98,6 +105,8 @@ class MessagesReply(Reply):
         self._drafts: list[_Draft] = []
         self._open: dict[int, _Draft] = {}
         self._calls: list[_Draft] = []
+        self._announced_ids: set[str] = set()
+        self._streamed = True
         self._stop_reason = ""
         self._counts: Json = {}
         self._earlier = NO_USAGE
@@ -109,6 +118,7 @@ class MessagesReply(Reply):
             raise reported(body)
         if body.get("content") is None:
             raise malformed("it holds no content")
+        self._streamed = False
         self._begin(body)
         self.complete = True
 
@@ -147,12 +157,14 @@ class MessagesReply(Reply):
             if reason == "schema_enforcement_failed":  # Its text and calls must be discarded.
                 raise reported({"message": f"the model stopped with stop_reason {reason!r}"})
             self._stop_reason = reason
-            self.finish_reason = _FINISH_REASONS.get(reason, "stop")
+            # A pause that comes with calls ends when their results are sent.
+            goes_on = reason == "pause_turn" and self._calls
+            self.finish_reason = "tool_calls" if goes_on else finish_reason(reason)
         before = _billed(self._counts)
         self._counts |= {key: value for key, value in details(usage).items() if value is not None}
         self.usage = self._earlier + _usage(self._counts)
         self.billing.note_tier(self._counts)
-        # A count replaces the last one of the same request, and adds to those before a pause.
+        # A count replaces earlier ones of the same request, but adds to those from before a pause.
         for unit, number in _billed(self._counts).items():
             self.billing.units[unit] = self.billing.units.get(unit, 0) + number - before[unit]
 
@@ -171,6 +183,7 @@ class MessagesReply(Reply):
             return draft
         self._interrupted = True
         if kind == "tool_use":
+            block["id"] = identifier(block.get("id")) or self.invent_id(len(self._drafts))
             self._calls.append(draft)
         elif kind == "thinking":
             self.think(string(block.get("thinking")))
@@ -185,23 +198,33 @@ class MessagesReply(Reply):
 
     def _add_delta(self, draft: _Draft, delta: Json) -> bool:
         kind = string(delta.get("type"))
+        if kind == "input_json_delta":
+            piece = arguments_text(delta.get("partial_json"))
+            draft.arguments.add(piece)
+            self._show(draft, final=False)
+            return bool(piece)
         if kind == "citations_delta":
-            draft.block["citations"] = [
-                *tables(draft.block.get("citations")),
-                delta.get("citation"),
-            ]
-        elif kind == "compaction_delta":  # It comes whole.
+            if type(draft.block.get("citations")) is not list:
+                draft.block["citations"] = []
+            draft.block["citations"].append(delta.get("citation"))
+        elif kind == "compaction_delta":  # It is never split.
             draft.block |= {key: value for key, value in delta.items() if key != "type"}
-        if kind not in _DELTAS:
+        if (field := _DELTAS.get(kind)) is None:
             return True
-        source, field = _DELTAS[kind]
-        piece = string(delta.get(source))
+        piece = string(delta.get(field))
         draft.pieces.setdefault(field, []).append(piece)
         if field == "text" and draft.block.get("type") == "text":
             self._speak(piece)
         elif field == "thinking":
             self.think(piece)
         return bool(piece)
+
+    def _show(self, draft: _Draft, final: bool) -> None:
+        if self._streamed and draft.block.get("type") == "tool_use":
+            if final and not draft.arguments and draft.block.get("input"):
+                draft.arguments.replace(arguments_text(draft.block["input"]))
+            name = identifier(draft.block.get("name"))
+            self.show_arguments(draft.block["id"], name, draft.arguments.unshown(final))
 
     def _stop_block(self, draft: _Draft, incomplete: bool) -> None:
         is_call = bool(self._calls) and self._calls[-1] is draft
@@ -210,9 +233,17 @@ class MessagesReply(Reply):
             if is_call:
                 self._calls.pop()
         elif is_call:
+            self._show(draft, final=True)
             # A call with no input yet may be one that the token limit cut off.
-            whole = len(self._calls) - (not any(draft.pieces.get("input", ())))
-            self.announce(self._calls[n].call(n) for n in range(len(self.announced), whole))
+            self.announce(self._unannounced(len(self._calls) - (not draft.arguments)))
+
+    def _unannounced(self, end: int) -> Iterator[ToolCall]:
+        for number in range(len(self.announced), end):
+            call = self._calls[number].call()
+            if call.id in self._announced_ids:  # It may be a repeat, which `content` decides.
+                return
+            self._announced_ids.add(call.id)
+            yield call
 
     def resume(self, origin: str) -> Message | None:
         paused = self.complete and self._stop_reason == "pause_turn" and not self._calls
@@ -228,18 +259,28 @@ class MessagesReply(Reply):
         blocks: list[Json] = []
         calls: list[ToolCall] = []
         positions: dict[str, int] = {}
+        seen = set()
         for draft in self._drafts:
             if draft.discarded:
                 continue
             kind = draft.block.get("type")
             if kind == "tool_use":
+                call = draft.call()
+                if (key := (call.id, meaning(call))) in seen:
+                    continue
+                seen.add(key)
                 positions[f"call:{len(calls)}"] = len(blocks)
-                calls.append(draft.call(len(calls)))
+                calls.append(call)
             elif kind == "text":
                 positions.setdefault("message", len(blocks))
             elif kind in THINKING:
                 positions.setdefault("reasoning", len(blocks))
             blocks.append(draft.build())
-        if self._stop_reason == "max_tokens" and blocks and blocks[-1].get("type") == _HOSTED:
+        if self.finish_reason == "tool_calls" and not calls:
+            self.finish_reason = "incomplete"
+        cut_off = self.complete and self.finish_reason in ("length", "incomplete")
+        if cut_off and blocks and blocks[-1].get("type") in _HOSTED:
             blocks.pop()  # It will never have a result, and is refused without one.
-        return Content(text_of(blocks), "".join(self.thought), calls, blocks, positions)
+        text, reasoning = text_of(blocks), "".join(self.thought)
+        hosted, citations = tuple(_hosted_calls(blocks)), tuple(_citations(blocks))
+        return Content(text, reasoning, calls, blocks, positions, hosted, citations)

@@ -1,10 +1,15 @@
-"""The Phaseo Gateway: Responses, with a price on each reply and a closed set of fields. No I/O."""
+"""The Phaseo Gateway: Responses, with a price on each reply and tools of its own. No I/O."""
+
+import re
 
 import attrs
 
-from .._core.model import ModelRequest
 from ._fields import Json, amount, details, label
-from ._responses import ResponsesCodec, ResponsesReply
+from ._responses import ResponsesCodec
+from ._responses_reply import ResponsesReply, has_result
+
+# A gateway tool of the type `phaseo:web_search` is called as the function `phaseo_web_search`.
+_GATEWAY_TOOL = re.compile(r"(phaseo|gateway)[_:]")
 
 
 def _cost(response: Json) -> float | None:
@@ -28,7 +33,7 @@ class PhaseoReply(ResponsesReply):
     def identify(self, body: Json) -> None:
         native_id = self.id
         super().identify(body)
-        # The gateway's `id` names its own request; the provider's is apart.
+        # `id` is the gateway's id for the request. The provider's id has a field of its own.
         self.request_id = label(body.get("request_id") or body.get("id")) or self.request_id
         self.id = label(body.get("nativeResponseId") or body.get("native_response_id")) or native_id
         self.meta = details(body.get("meta")) or self.meta
@@ -38,12 +43,17 @@ class PhaseoReply(ResponsesReply):
         if (cost := _cost(response)) is not None:
             self.usage = attrs.evolve(self.usage, cost=cost)
 
+    def _may_be_hosted(self, item: Json) -> bool:
+        name = label(item.get("name")) or ""
+        is_gateway_tool = _GATEWAY_TOOL.match(name) and name not in self.asked.tool_names
+        return bool(is_gateway_tool) or has_result(item)
+
+    def _is_deferred(self, item: Json, items: list[Json]) -> bool:
+        # The gateway skips its own tools in a turn that also calls one of the application's.
+        return self._may_be_hosted(item) and not all(
+            self._may_be_hosted(other) for other in items if other.get("type") == "function_call"
+        )
+
 
 class PhaseoCodec(ResponsesCodec):
     reply_type = PhaseoReply
-    attachments_in_results = False
-    refuses_reasoning_last = False  # It ends a Claude reply with an item that records the effort.
-
-    def settings(self, request: ModelRequest, model: str, stream: bool) -> Json:
-        # The gateway never stores a reply, and decides for itself what reasoning it returns.
-        return {**super().settings(request, model, stream), "store": None, "include": None}

@@ -1,4 +1,4 @@
-"""What a reply cost, when its provider does not say."""
+"""Working out what a reply cost, when its provider does not report it."""
 
 import math
 from collections.abc import Mapping
@@ -7,8 +7,9 @@ from typing import Any
 
 import attrs
 
+from .._core.errors import logger
 from .._core.model import Usage
-from ._fields import Json, label
+from ._fields import Json, amount, label
 
 
 def _rate(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
@@ -18,18 +19,23 @@ def _rate(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
 
 @attrs.frozen
 class Price:
-    """US dollars for a million tokens. `cached` and `cache_write` default to `input`.
+    """A model's prices, in US dollars for a million tokens.
 
-    Raises `ValueError` for a negative price.
+    Raises:
+        ValueError: A price is negative or not finite.
     """
 
     input: float = attrs.field(validator=_rate)
+    """For input tokens that are neither read from the cache nor written to it."""
     output: float = attrs.field(validator=_rate)
+    """For output tokens, including reasoning."""
     cached: float | None = attrs.field(default=None, validator=_rate)
+    """For input tokens that are read from the cache. By default the same as `input`."""
     cache_write: float | None = attrs.field(default=None, validator=_rate)
+    """For input tokens that are written to the cache. By default the same as `input`."""
 
     def cost(self, usage: Usage) -> float:
-        """What `usage` costs, in US dollars."""
+        """Return what `usage` costs, in US dollars."""
         fresh = max(0, usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens)
         return (
             fresh * self.input
@@ -54,7 +60,11 @@ class Billing:
 
 
 class PriceList:
-    """The application's prices, then those that genai-prices ships, if it is installed."""
+    """Looks in the application's prices, then in those of genai-prices, if it is installed.
+
+    By the time a price is looked up the reply has been paid for. So no failure of that library,
+    such as a changed signature, is raised: the cost is unknown, and the failure is logged once.
+    """
 
     def __init__(self, prices: Price | Mapping[str, Price] | None, provider: str | None) -> None:
         self._flat = prices if isinstance(prices, Price) else None
@@ -64,6 +74,7 @@ class PriceList:
         self._by_model = dict(given)
         self._provider = provider
         self._table: ModuleType | None = None
+        self._failure_logged = False
 
     def load(self) -> None:
         """Read the table, which is slow: call this in a thread."""
@@ -72,10 +83,13 @@ class PriceList:
                 import genai_prices.data
             except ImportError:
                 return
+            except Exception:
+                self._log_failure()
+                return
             self._table = genai_prices
 
     def cost(self, usage: Usage, billing: Billing, *models: str) -> float | None:
-        """The cost under the first of `models` that has a price."""
+        """Return the cost for the first of `models` that has a price."""
         if not usage.total_tokens:  # The provider reported no usage, which is not the same as free.
             return None
         for model in models:
@@ -95,7 +109,16 @@ class PriceList:
                 found = self._table.calc_price(
                     tokens, model, provider_id=self._provider, price_context=billing.tier
                 )
-            except (LookupError, ValueError):
+                cost = amount(float(found.total_price))
+            except (LookupError, ValueError):  # The table does not know this model or unit.
                 continue
-            return float(found.total_price)
+            except Exception:
+                self._log_failure()
+                continue
+            return cost
         return None
+
+    def _log_failure(self) -> None:
+        if not self._failure_logged:
+            self._failure_logged = True
+            logger.warning("genai-prices failed, so costs may be unknown", exc_info=True)

@@ -84,6 +84,10 @@ class Codec(ABC):
     def body(self, request: ModelRequest, model: str, stream: bool) -> bytes:
         """Encode `request` for `model`. Raise `ModelError` if the protocol cannot express it."""
 
+    def for_model(self, model: str) -> Self:
+        """Return the codec that writes requests for `model`. The client remembers the result."""
+        return self
+
     def url(self, model: str, stream: bool) -> str:
         """Return the address that a request is posted to."""
         return self.endpoint.url(self.path)

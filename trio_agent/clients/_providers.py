@@ -1,4 +1,4 @@
-"""The providers: where each one is, how it is paid, and how it departs from its protocol."""
+"""The providers: their addresses, keys and protocols. `_facts.py` says what each accepts."""
 
 import re
 from collections.abc import Mapping
@@ -22,18 +22,8 @@ class Provider:
     default_model: str = ""
     # Its name in genai-prices.
     price_list: str | None = None
-    # The only call ids that it accepts, as a pattern for each protocol that has one.
-    call_ids: Mapping[str, str] = attrs.Factory(dict)
-    strict_tools: bool = True
     # A pattern for the models that are reached on Responses, in place of `protocol`.
     responses_models: str = _NO_MODEL
-    # The rest are about Chat Completions.
-    limit_field: str = "max_tokens"
-    # A pattern for the models that take an output schema, and whether they take it beside tools.
-    # Most servers refuse the pair, or enforce the schema so that no tool is ever called.
-    schema_models: str = ".*"
-    schema_with_tools: bool = False
-    file_urls: bool = False
 
     def speaking(self, protocol: ProtocolName) -> "Provider":
         """This provider, on `protocol` for every model."""
@@ -50,25 +40,20 @@ _OPENAI = Provider(
     "OPENAI_BASE_URL",
     {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"},
     price_list="openai",
-    call_ids={"chat": r".{1,40}", "responses": r"[a-zA-Z0-9_-]{1,64}"},
     # From GPT-5.4, Chat Completions refuses tools to a model that reasons. It lacks the others.
     responses_models=r"gpt-(5\.([4-9]|\d\d)|[6-9]|daybreak|rosalind)|codex|computer-use"
     r"|(gpt-5|o\d).*-(pro|codex|deep-research)",
-    limit_field="max_completion_tokens",
-    schema_models=r"(?!gpt-3|gpt-4(-|$)|gpt-4o-2024-05)",
-    schema_with_tools=True,
 )
 _GEMINI = Provider(
     "gemini",
     "https://generativelanguage.googleapis.com/v1beta/openai",
     ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
     price_list="google",
-    strict_tools=False,
 )
 PROVIDERS = {
     provider.name: provider
     for provider in (
-        Provider("chat", file_urls=True),
+        Provider("chat"),
         Provider("responses", protocol="responses"),
         Provider("messages", protocol="messages"),
         _OPENAI,
@@ -102,16 +87,12 @@ PROVIDERS = {
             "https://api.cerebras.ai/v1",
             ("CEREBRAS_API_KEY",),
             price_list="cerebras",
-            strict_tools=False,
-            limit_field="max_completion_tokens",
         ),
         Provider(
             "deepseek",
             "https://api.deepseek.com",
             ("DEEPSEEK_API_KEY",),
             price_list="deepseek",
-            strict_tools=False,
-            schema_models=_NO_MODEL,
         ),
         _GEMINI,
         Provider(
@@ -119,25 +100,21 @@ PROVIDERS = {
             "https://api.groq.com/openai/v1",
             ("GROQ_API_KEY",),
             price_list="groq",
-            strict_tools=False,
-            schema_models=r"openai/gpt-oss|qwen/qwen3\.8-",
-            limit_field="max_completion_tokens",
         ),
         Provider(
             "mistral",
             "https://api.mistral.ai/v1",
             ("MISTRAL_API_KEY",),
             price_list="mistral",
-            call_ids={"chat": r"[a-zA-Z0-9]{9}"},
         ),
-        Provider("ollama", "http://localhost:11434/v1", strict_tools=False),
+        Provider("ollama", "http://localhost:11434/v1"),
         Provider(
             "openrouter",
             "https://openrouter.ai/api/v1",
             ("OPENROUTER_API_KEY",),
             price_list="openrouter",
-            file_urls=True,
         ),
+        Provider("vllm", "http://localhost:8000/v1"),
         Provider("xai", "https://api.x.ai/v1", ("XAI_API_KEY",), price_list="x-ai"),
     )
 } | {"google": _GEMINI}

@@ -1,0 +1,265 @@
+"""Fitting a request to one model on one provider, as far as that is alike in each protocol.
+
+`_facts.py` says what the model and the provider accept. This module decides what to send instead
+of what they do not. The codecs then only have to spell the result. No I/O.
+"""
+
+import re
+from abc import abstractmethod
+from collections.abc import Mapping
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, Literal, Self
+
+import attrs
+
+from .._core.attachments import File, Image
+from .._core.errors import logger
+from .._core.jsontext import loads
+from .._core.messages import Message
+from .._core.model import ModelRequest, Sink, ToolSpec
+from ._codec import Entry, JsonCodec, encode, file_name, unsendable, with_schema
+from ._endpoint import Endpoint
+from ._facts import EFFORTS, NOTHING
+from ._fields import Json
+from ._reply import PARAGRAPH, Asked, Reply
+from ._schemas import normalized, tool_parameters
+from ._strict import Dialect, StrictOutput, is_plain_object, is_strict, strict_output
+
+Kind = Literal["image", "audio", "document"]
+
+_OUTPUT_CACHE_SIZE = 256
+_USUAL_TYPES = {"image": "image/png", "audio": "audio/wav", "document": "application/pdf"}
+_TYPE_ALIASES = {
+    "image/jpg": "image/jpeg",
+    "audio/mp3": "audio/mpeg",
+    "audio/vnd.wave": "audio/wav",
+    "audio/wave": "audio/wav",
+    "audio/x-wav": "audio/wav",
+    "audio/x-flac": "audio/flac",
+    "audio/x-m4a": "audio/mp4",
+}
+# How vLLM, llama.cpp, Ollama, Gemini, OpenAI and others refuse a document or a sound.
+_REFUSED_PART = re.compile(
+    r"part type|unsupported content\[\]\.type|invalid message format|either text or image_url"
+    r"|\binput_(file|audio)\b|(variant|value|type):? [`'\"]file\b"
+    r"|(audio|file) input is not supported|support (input )?(audio|file)",
+    re.IGNORECASE,
+)
+
+
+@attrs.frozen
+class Output:
+    """How a request asks for its output schema."""
+
+    # The request's instructions, with the schema added if the model would not see it otherwise.
+    instructions: str | None
+    # The schema for the protocol's own field, if that is used.
+    schema: Json | None = None
+    # Present if the provider is to enforce `schema`.
+    strict: StrictOutput | None = None
+
+
+def audio_format(item: Image | File) -> str:
+    subtype = (item.media_type or "").removeprefix("audio/")
+    return {"mpeg": "mp3", "mp4": "m4a"}.get(subtype, subtype)
+
+
+def _kind(item: Image | File, media_type: str) -> Kind:
+    if isinstance(item, Image) or media_type.startswith("image/"):
+        return "image"
+    return "audio" if media_type.startswith("audio/") else "document"
+
+
+class DialectCodec(JsonCodec):
+    """The base class of the codecs for Chat Completions, Responses and Messages."""
+
+    def __init__(self, endpoint: Endpoint, extra_body: Mapping[str, Any], strict: bool) -> None:
+        super().__init__(endpoint, extra_body, strict)
+        self._warned: set[tuple[str, str]] = set()
+        self._outputs: dict[tuple[int, Dialect], tuple[object, StrictOutput | None]] = {}
+
+    @abstractmethod
+    def text_part(self, text: str) -> Json:
+        """Return a part of a user's message that holds `text`."""
+
+    @abstractmethod
+    def media_part(self, kind: Kind, item: Image | File) -> Json | None:
+        """Return the part for an attachment, or `None` if the protocol has no form for it."""
+
+    def reply(self, request: ModelRequest, model: str, sink: Sink | None) -> Reply:
+        reply = super().reply(request, model, sink)
+        last_calls = next((m.tool_calls for m in reversed(request.messages) if m.tool_calls), ())
+        reply.asked = Asked(
+            tool_names=frozenset([tool.id for tool in request.tools]),
+            output=self.output(request, stream=sink is not None).strict,
+            stop=request.stop,
+            alternatives=self.extra(request).get("n") not in (None, 1),
+            id_seed=f"{len(request.messages)}/{last_calls[-1].id if last_calls else ''}",
+        )
+        return reply
+
+    def giving_way(self, refusal: str, request: ModelRequest) -> Self | None:
+        # An unknown server shows only by refusing a document or a sound that it takes none.
+        if _REFUSED_PART.search(refusal):
+            items = [item for message in request.messages for item in message.attachments]
+            kinds = {_kind(item, item.media_type or "") for item in items} - {"image"}
+            if len(kinds) > 1 and ("audio" in refusal.lower()):
+                kinds = {"audio"}
+            changes: Json = {f"{kind}_types": NOTHING for kind in kinds}
+            if (facts := attrs.evolve(self.facts, **changes)) != self.facts:
+                return self.with_facts(facts)
+        return super().giving_way(refusal, request)
+
+    # Settings.
+
+    def left_out(self, setting: str, model: str) -> None:
+        """Log, once, that a setting was not sent because the request would have been refused."""
+        if (setting, model) not in self._warned:
+            self._warned.add((setting, model))
+            logger.warning("%s was not sent, because %s does not accept it here", setting, model)
+
+    def effort(self, request: ModelRequest, model: str) -> str | None:
+        """Return the reasoning effort that the model accepts and is nearest to the request's."""
+        wanted, accepted = request.reasoning_effort or None, self.facts.efforts
+        if wanted and not self.facts.reasons:
+            if wanted != "none":
+                self.left_out("reasoning_effort", model)
+            return None
+        if wanted is None or wanted in accepted or not accepted or wanted not in EFFORTS:
+            return wanted
+        rank = EFFORTS.index(wanted)
+        # A request for a little reasoning must not turn reasoning off.
+        options = [effort for effort in accepted if effort != "none"]
+        return min(options, key=lambda effort: abs(EFFORTS.index(effort) - rank))
+
+    def will_reason(self, effort: str | None) -> bool:
+        return self.facts.reasons and (
+            effort != "none" if effort else self.facts.reasons_by_default
+        )
+
+    def common_fields(self, request: ModelRequest, model: str, stream: bool) -> Json:
+        fields, facts = super().common_fields(request, model, stream), self.facts
+        if facts.sampling != "always" and (
+            facts.sampling == "never" or self.will_reason(self.effort(request, model))
+        ):
+            for setting in ("temperature", "top_p"):
+                if fields.pop(setting) is not None:
+                    self.left_out(setting, model)
+        if facts.seed_field:
+            fields[facts.seed_field] = request.seed
+        elif request.seed is not None:
+            self.left_out("seed", model)
+        # The reply's reader applies every stop sequence too, including those that are not sent.
+        if facts.stop_field and request.stop:
+            stops = [stop for stop in request.stop if re.fullmatch(facts.stop_sequences, stop)]
+            fields[facts.stop_field] = stops[: facts.max_stop_sequences] or None
+        return fields
+
+    # Schemas.
+
+    def parameters(self, tool: ToolSpec, strict: bool) -> tuple[Json, bool]:
+        """Return the schema to send for `tool`, and whether the provider is to enforce it."""
+        schema = tool_parameters(tool.parameters, self.facts.parameter_names)
+        return schema, strict and is_strict(schema, self.facts.tool_dialect)
+
+    def output(self, request: ModelRequest, stream: bool) -> Output:
+        """Choose between the provider's structured output, the instructions, or both."""
+        original, facts = request.output_schema, self.facts
+        if original is None:
+            return Output(request.instructions)
+        schema = strict = None
+        if (
+            facts.output_schema
+            and (facts.output_schema_with_tools or not request.tools)
+            and (facts.output_schema_in_stream or not stream)
+        ):
+            if self.strict and facts.strict_output and (strict := self._strict_output(original)):
+                schema = strict.schema
+            elif facts.loose_output_schema and is_plain_object(original):
+                schema = normalized(original)
+        if schema is not None and facts.sees_output_schema:
+            return Output(request.instructions, schema, strict)
+        shown = attrs.evolve(request, output_schema=schema or original)
+        return Output(with_schema(shown), schema, strict)
+
+    def _strict_output(self, schema: Mapping[str, Any]) -> StrictOutput | None:
+        key = id(schema), self.facts.output_dialect
+        if key not in self._outputs:
+            if len(self._outputs) >= _OUTPUT_CACHE_SIZE:
+                self._outputs.clear()
+            # The cache holds the schema, so that no other object can get the same `id`.
+            self._outputs[key] = schema, strict_output(schema, self.facts.output_dialect)
+        return self._outputs[key][1]
+
+    # Messages.
+
+    def text_file_part(self, item: Image | File, text: str) -> Json:
+        return self.text_part(f"{file_name(item)}:\n{text}")
+
+    def attachment(self, item: Image | File, message: Message) -> Json:
+        """Return the part for an attachment, or a note to the model if it cannot be sent.
+
+        An error in place of the note would recur in every later request of the conversation.
+        """
+        try:
+            text = item.as_text()
+        except ValueError as error:
+            if message.role == "user":
+                raise unsendable(str(error).removesuffix(".")) from None
+            return self._note(item, "its text is in an unknown encoding")
+        if text is not None:
+            return self.text_file_part(item, text)
+        media_type = (item.media_type or "").partition(";")[0].strip().lower()
+        media_type = _TYPE_ALIASES.get(media_type, media_type)
+        kind, facts = _kind(item, media_type), self.facts
+        accepted = getattr(facts, f"{kind}_types")
+        # A file that was uploaded has a type that its provider accepts.
+        checked = _USUAL_TYPES[kind] if item.file_id or not media_type else media_type
+        if not re.fullmatch(accepted, checked):
+            return self._note(item, f"this API does not accept {checked}")
+        part = None
+        if (facts.file_ids or not item.file_id) and (
+            facts.document_urls or kind != "document" or not item.url
+        ):
+            part = self.media_part(kind, attrs.evolve(item, media_type=media_type or None))
+        return part or self._note(item, f"this API takes the {kind} only as bytes")
+
+    def _note(self, item: Image | File, reason: str) -> Json:
+        # The log leaves out the URL, which may hold a secret.
+        logger.warning("an attachment was not sent to %s: %s", self.provider.name, reason)
+        name = item.name or item.url or item.file_id or file_name(item)
+        return self.text_part(f"[The attachment {name} could not be loaded for you: {reason}.]")
+
+    def alternating(self, entries: list[Entry]) -> list[Entry]:
+        """Arrange a history for the chat templates that demand alternating roles.
+
+        Those templates want the user to speak first, and never twice in a row.
+        """
+        if not self.facts.alternating_roles:
+            return entries
+        entries = list(filter(itemgetter(1), entries))
+        roles = "".join(map(itemgetter(0), entries))
+        if roles.startswith("assistant"):
+            entries.insert(0, self.message(Message("user", "(Earlier messages were left out.)")))
+        needs_reply = not self.facts.user_after_tool_result and "tooluser" in roles
+        if not (needs_reply or "useruser" in roles):
+            return entries
+        arranged: list[Entry] = []
+        for role, neighbours in groupby(entries, itemgetter(0)):
+            group = list(neighbours)
+            if role == "user" and needs_reply and arranged and arranged[-1][0] == "tool":
+                arranged.append(self.message(Message("assistant", "OK")))
+            arranged += [self._joined(group)] if role == "user" and len(group) > 1 else group
+        return arranged
+
+    def _joined(self, group: list[Entry]) -> Entry:
+        messages = [loads(data) for _, data, _ in group]
+        contents = [message["content"] for message in messages]
+        content: str | list[Json]
+        if all(type(each) is str for each in contents):
+            content = PARAGRAPH.join(contents)
+        else:
+            parts = ([self.text_part(each)] if type(each) is str else each for each in contents)
+            content = [part for each in parts for part in each]
+        return "user", encode({**messages[0], "content": content}), b""
