@@ -2,13 +2,14 @@
 
 import json
 import re
+from unittest import mock
 
 import attrs
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from trio_agent import Message, ModelError, ToolCall, create_agent, tool
-from trio_agent._core.model import Citation, HostedCall
+from trio_agent import Citation, HostedCall, Message, ModelError, ToolCall, create_agent, tool
+from trio_agent.clients._calls import Arguments
 from trio_agent.clients._text_filters import AnswerFilter
 
 from .replies import CALLS, PROTOCOLS, body, chat_delta, events
@@ -136,6 +137,16 @@ async def test_calls_that_only_look_like_repeats_are_all_kept(fragments, wanted)
 async def test_a_reply_with_two_meanings_fails_and_says_why(script):
     with pytest.raises(ModelError, match=r"ambiguous: \w+"):
         await reply_to("chat:m", script)
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(st.lists(st.dictionaries(st.just("a"), st.text('{}"\\a', max_size=6))), st.integers(1, 7))
+def test_ordinary_pieces_are_joined_without_being_parsed_on_the_way(rows, size):
+    text, arguments = json.dumps({"a": rows}), Arguments()
+    with mock.patch("trio_agent.clients._calls.loads", side_effect=AssertionError):
+        for at in range(0, len(text), size):
+            arguments.add(text[at : at + size])
+    assert (arguments.text(), arguments.is_whole()) == (text, True)
 
 
 async def test_a_reply_that_announces_a_call_and_holds_none_is_no_answer():
@@ -324,6 +335,17 @@ async def test_phaseos_own_call_beside_a_local_one_is_neither_run_nor_sent_back(
     async with mocked("phaseo:m", {"output": [search, LOCAL]}, "Done") as (client, bodies):
         await create_agent(id="a", tools=[buy_fruit]).run("Buy", client=client)
     assert [item["call_id"] for item in bodies[1]["input"][1:]] == ["a", "a"]
+
+
+async def test_a_phaseo_stream_whose_events_have_no_types_is_read_by_their_fields():
+    script = [
+        {"response": {"id": "r", "status": "in_progress"}},
+        {"item_id": "ws", "item": {**SEARCH, "status": "completed", "output": "found"}},
+        {"delta": "A gateway.", "output_index": 0},
+        {"response": {"id": "r", "status": "completed"}},
+    ]
+    response = await reply_to("phaseo:m", script)
+    assert (response.text, len(response.hosted_calls), response.tool_calls) == ("A gateway.", 1, ())
 
 
 async def test_a_gateway_call_that_nothing_will_run_is_not_taken_for_an_answer():

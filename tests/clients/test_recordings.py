@@ -64,6 +64,23 @@ async def test_every_recording_gives_its_expected_values(corpus, protocol):
             assert {key: got.get(key) for key in expected} == expected, (name, got)
 
 
+@pytest.mark.parametrize("protocol", ["responses", "messages"])
+async def test_recorded_hosted_calls_and_citations_are_read(corpus, protocol):
+    names, cited = set(), []
+    async with connected(f"{protocol}:m") as (client, server):
+        for recording in recordings(corpus, protocol).values():
+            if "error_status" not in recording["expected"]:
+                server.replies = [replay(recording)]
+                reply = await client.generate(HELLO, Collector() if recording["stream"] else None)
+                names |= {call.name for call in reply.hosted_calls if call.id and call.input}
+                cited += [(c, reply.text[c.start : c.end]) for c in reply.citations if c.url]
+    assert "web_search" in names
+    assert len(names) > 1
+    assert cited
+    # OpenAI's range covers the link that it writes, and Anthropic's the passage before it.
+    assert all(each.url in text if protocol == "responses" else text for each, text in cited)
+
+
 def essentials(protocol, history):
     """What the assistant turns of a request say that a provider checks: calls and reasoning."""
     if protocol == "messages":

@@ -11,6 +11,8 @@ from .._core.jsontext import dumps, loads
 from .._core.messages import ToolCall
 from ._fields import string
 
+_QUOTES_AND_ESCAPES = re.compile(r'"|\\.?', re.DOTALL)
+
 
 def ambiguous(what: str) -> ModelError:
     return ModelError(
@@ -75,6 +77,10 @@ class Arguments:
         # The reading in which a piece that starts with all the text before it replaces that text.
         # It is `None` until a piece does so.
         self._restated: list[str] | None = None
+        # The last character that is not a space, and whether the pieces end inside a string.
+        self._last = ""
+        self._in_string = False
+        self._backslash = ""
         self._shown = 0
         self._shown_text: list[str] = []
 
@@ -89,9 +95,9 @@ class Arguments:
         return half if half * 2 == joined and is_object(half) else joined
 
     def is_whole(self) -> bool:
-        pieces = self._restated or self._pieces
-        # Looking at the end first avoids parsing the text again for every piece.
-        return any(each.rstrip().endswith("}") for each in pieces[-2:]) and is_object(self.text())
+        # The cheap tests come first, so that the text is not parsed again for every piece.
+        outside_strings = self._restated is not None or not self._in_string
+        return self._last == "}" and outside_strings and is_object(self.text())
 
     def is_followed_by(self, piece: str) -> bool:
         """Whether the arguments are a whole object, and `piece` starts another."""
@@ -118,11 +124,16 @@ class Arguments:
             self._restated = [piece]
         self._pieces.append(piece)
         self._length += len(piece)
+        self._last = piece.rstrip()[-1:] or self._last
+        marks = _QUOTES_AND_ESCAPES.findall(self._backslash + piece)
+        self._in_string ^= marks.count('"') % 2 == 1
+        self._backslash = "\\" if marks[-1:] == ["\\"] else ""
 
     def replace(self, whole: str) -> None:
         """Take the server's final statement of the arguments, unless that is empty."""
         if whole:
             self._pieces, self._length, self._restated = [whole], len(whole), [whole]
+            self._last = whole.rstrip()[-1:]
 
     def unshown(self, final: bool) -> str:
         """Return the text that has become certain since the last call."""

@@ -1,6 +1,6 @@
 """What is known about providers and models, as data. Each rule names its source.
 
-The codecs contain no provider or model names: they ask `facts_for`. To support a new quirk, add a
+The codecs test no provider or model names: they ask `facts_for`. To support a new quirk, add a
 field to `Facts` and a rule to `RULES`. Rules apply in order, so a later one overrides an earlier
 one. Rules about a model come first, and hold behind any gateway. Rules about a provider follow.
 """
@@ -129,8 +129,9 @@ _CLAUDE_5_ON = r"claude-[a-z]+-([5-9]|latest|preview)"
 _CLAUDE_4_7_ON = _CLAUDE_5_ON + r"|claude-[a-z]+-4-[7-9](?!\d)"
 _NO_MINIMAL = ("none", "low", "medium", "high", "xhigh", "max")
 
-# The versions that were read: pydantic-ai 2.85, openai 3.77, anthropic 2.25, mistralai 3.14,
-# groq 1.7 and phaseo 3.0. "Gateway source" is apps/api in github.com/phaseoteam/Phaseo.
+# The versions that were read: pydantic-ai 2.85, litellm 1.115, openai 3.77, anthropic 2.25,
+# mistralai 3.14, groq 1.7 and phaseo 3.0.
+# "Gateway source" is apps/api in github.com/phaseoteam/Phaseo.
 _PROFILES = "pydantic-ai, profiles/"
 _PROVIDERS = "pydantic-ai, providers/"
 
@@ -249,7 +250,7 @@ RULES = (
     ),
     # OpenAI's models.
     _rule(
-        "OpenAI's guides to structured outputs and to images",
+        _PROVIDERS + "openai.py; recorded requests with an output schema and no instructions",
         model=_GPT,
         sees_output_schema=True,
         alternating_roles=False,
@@ -261,7 +262,7 @@ RULES = (
         output_schema=False,
     ),
     _rule(
-        "OpenAI's guide to structured outputs: fine-tuned models support fewer keywords",
+        "OpenAI's guide to structured outputs, on the keywords that fine-tuned models lack",
         model="ft:",
         strict_tools=False,
         strict_output=False,
@@ -320,7 +321,7 @@ RULES = (
         efforts=EFFORTS[1:5],
     ),
     _rule(
-        "Anthropic's own Chat Completions endpoint ignores response_format",
+        "Anthropic's table of OpenAI compatibility: response_format is ignored",
         provider="chat|anthropic",
         protocol="chat",
         model="claude",
@@ -393,7 +394,7 @@ RULES = (
         file_ids=False,
     ),
     _rule(
-        "Groq's guide to structured outputs; " + _PROVIDERS + "groq.py",
+        "litellm, llms/groq/chat/transformation.py; " + _PROVIDERS + "groq.py",
         provider="groq",
         output_schema=False,
         output_schema_in_stream=False,

@@ -145,7 +145,7 @@ class ResponsesReply(Reply):
         if data == b"[DONE]" or name == b"ping":
             return False
         event = parse(data)
-        kind = string(event.get("type")) or name.decode(errors="replace")
+        kind = string(event.get("type")) or name.decode(errors="replace") or self._kind(event)
         if item_type := _DELTAS.get(kind):
             return self._add_delta(item_type, event, kind)
         if kind in ("response.output_item.added", "response.output_item.done"):
@@ -162,6 +162,22 @@ class ResponsesReply(Reply):
         elif kind == "response.created":
             self.identify(details(event.get("response")))
         return kind not in _KEEP_ALIVES
+
+    def _kind(self, event: Json) -> str:
+        """Tell the type of an event that has neither a type nor a name from its fields."""
+        if status := label(details(event.get("response")).get("status")):
+            is_open = status in ("queued", "in_progress")
+            return "response.created" if is_open else "response.completed"
+        if item := details(event.get("item")):
+            is_done = item.get("status") in ("completed", "failed", "incomplete")
+            return "response.output_item.done" if is_done else "response.output_item.added"
+        if "delta" not in event:
+            return ""
+        item_id = label(event.get("item_id"))
+        kinds = (
+            kind for kind, item in _DELTAS.items() if item_id and (item, item_id) in self._known
+        )
+        return next(kinds, "response.output_text.delta")
 
     def _find(self, kind: str, item_id: object, event: Json, new: bool = False) -> _Draft:
         """Return the draft that an event is about, which has an id, an index, both or neither."""
