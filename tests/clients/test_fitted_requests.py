@@ -156,6 +156,16 @@ async def test_a_run_goes_on_when_an_unknown_server_refuses_a_tools_pdf():
     assert "a.pdf could not be loaded" in json.dumps(bodies[2])
 
 
+async def test_the_refusal_of_one_bad_file_does_not_stop_later_ones_being_sent():
+    message = "Invalid input_file: this model does not support file type .zip"
+    refusal = httpx2.Response(400, json={"error": {"message": message}})
+    async with mocked("responses:m", refusal, "Done") as (client, bodies):
+        with pytest.raises(ModelError, match="zip"):
+            await client.generate(showing(File(b"zip", "application/zip")))
+        await client.generate(showing(PDF))
+    assert "cGRm" in json.dumps(bodies[1])
+
+
 @pytest.mark.parametrize("model", ["chat:m", "responses:m", "messages:m"])
 async def test_a_text_file_reaches_the_model_decoded_or_not_at_all(model):
     body = await sent(model, showing(File("né".encode("utf-16"), "text/csv")))

@@ -39,11 +39,12 @@ _TYPE_ALIASES = {
     "audio/x-flac": "audio/flac",
     "audio/x-m4a": "audio/mp4",
 }
-# How vLLM, llama.cpp, Ollama, Gemini, OpenAI and others refuse a document or a sound.
+# How servers refuse every document or every sound. The refusal of one bad file must not match,
+# because the client would then stop sending the good ones too.
 _REFUSED_PART = re.compile(
     r"part type|unsupported content\[\]\.type|invalid message format|either text or image_url"
-    r"|\binput_(file|audio)\b|(variant|value|type):? [`'\"]file\b"
-    r"|(audio|file) input is not supported|support (input )?(audio|file)",
+    r"|(unknown|unsupported|invalid) (variant|value|type):? [`'\"](file|input_file|input_audio)\b"
+    r"|(audio|file) input is not supported|support input audio",
     re.IGNORECASE,
 )
 
@@ -104,7 +105,9 @@ class DialectCodec(JsonCodec):
         if _REFUSED_PART.search(refusal):
             items = [item for message in request.messages for item in message.attachments]
             kinds = {_kind(item, item.media_type or "") for item in items} - {"image"}
-            if len(kinds) > 1 and ("audio" in refusal.lower()):
+            if len(kinds) > 1 and re.search(r"(?i)\b(input_)?file\b", refusal):
+                kinds = {"document"}
+            elif len(kinds) > 1 and "audio" in refusal.lower():
                 kinds = {"audio"}
             changes: Json = {f"{kind}_types": NOTHING for kind in kinds}
             if (facts := attrs.evolve(self.facts, **changes)) != self.facts:
