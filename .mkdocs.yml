@@ -18,6 +18,8 @@ nav:
       - testing.md
       - providers.md
       - requests.md
+      - clouds.md
+      - protocols.md
       - history.md
       - teams.md
       - hooks.md

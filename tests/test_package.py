@@ -16,6 +16,9 @@ import trio_agent, trio_agent.clients, trio_agent.stores, trio_agent.testing
 print(json.dumps([sockets, threading.active_count(), sorted(sys.modules)]))
 """
 EXTRAS = {
+    "botocore",
+    "google.auth",
+    "httpx2",
     "psycopg",
     "temporalio",
     "mcp",

@@ -36,7 +36,6 @@ async def exchange(model, reply=None, request=HELLO, **options):
         ("phaseo", "https://api.phaseo.app/v1/responses"),
         ("cerebras", "https://api.cerebras.ai/v1/chat/completions"),
         ("deepseek", "https://api.deepseek.com/chat/completions"),
-        ("gemini", "https://generativelanguage.googleapis.com/v1beta/openai/chat/completions"),
         ("groq", "https://api.groq.com/openai/v1/chat/completions"),
         ("mistral", "https://api.mistral.ai/v1/chat/completions"),
         ("openrouter", "https://openrouter.ai/api/v1/chat/completions"),

@@ -172,7 +172,7 @@ async def test_an_awkward_history_is_made_acceptable_to_mistral():
 
 async def test_another_providers_calls_get_what_gemini_and_deepseek_demand():
     assert (await sent("deepseek:m", AWKWARD))["messages"][1]["reasoning_content"] == ""
-    (call,) = (await sent("gemini:m", AWKWARD))["messages"][1]["tool_calls"]
+    (call,) = (await sent("gemini:m", AWKWARD, protocol="chat"))["messages"][1]["tool_calls"]
     assert call["extra_content"]["google"]["thought_signature"].startswith("skip_")
 
 

@@ -9,7 +9,7 @@ import trio
 
 from .._core.errors import ModelError, describe, logger
 from .._core.model import ModelRequest, ModelResponse, Sink
-from .._core.sources import current_sources
+from ._blocking import Workers
 from ._codec import unsendable
 from ._credentials import Credentials
 from ._exchange import Exchange, Limits
@@ -44,8 +44,10 @@ class _Call:
 class HttpClient:
     """A `ModelClient` made by `open_client`. Any number of runs can share it while it is open.
 
-    Entering it loads the certificates and prices in a thread, and raises `ValueError` if a proxy
-    variable does not hold an address. Leaving it closes its connections, even when cancelled.
+    Entering it loads certificates, prices and cloud configuration in a thread. That raises
+    `ValueError` for a proxy variable that is not an address, `ModelError` for a missing region or
+    project, and `ImportError` for a missing extra. Leaving it closes its connections, even when
+    cancelled.
     """
 
     _model: str
@@ -55,6 +57,8 @@ class HttpClient:
     _throttle: Throttle
     _prices: PriceList
     _connect: Callable[[], "Transport"]
+    _find_address_parts: Callable[[], dict[str, str]]
+    _address_parts: dict[str, str] = attrs.field(factory=dict, init=False)
     _transport: "Transport | None" = attrs.field(default=None, init=False)
     # For each model that refused the usual requests, the codec whose requests it accepted.
     _adapted: dict[str, Codec] = attrs.field(factory=dict, init=False)
@@ -72,18 +76,23 @@ class HttpClient:
     @property
     def base_url(self) -> str:
         """The address that requests go to, without its query."""
-        return self._codec_for(self._model).endpoint.url("").partition("?")[0]
+        return self._filled_in(self._codec_for(self._model).endpoint.url("")).partition("?")[0]
+
+    def _filled_in(self, url: str) -> str:
+        for name, value in self._address_parts.items():
+            url = url.replace(f"{{{name}}}", value)
+        return url
 
     def __repr__(self) -> str:
         return f"<HttpClient {self.provider}:{self._model}>"
 
     async def __aenter__(self) -> Self:
         def load() -> "Transport":
+            self._address_parts = self._find_address_parts()
             self._prices.load()
             return self._connect()
 
-        with current_sources().real_work():
-            transport = await trio.to_thread.run_sync(load, limiter=trio.CapacityLimiter(1))
+        transport = await Workers().run(load)  # It opens no socket, so it can be abandoned.
         if self._transport is not None:
             raise RuntimeError("This client is already open. Share it, or open another.")
         self._transport = transport
@@ -193,7 +202,7 @@ class HttpClient:
         if trio.current_time() > key_expires_at:
             key = await self._credentials.key(call.secrets, self._limits.plain)
         codec, reply = call.codec, call.reply
-        url, body = codec.url(call.model, call.stream), _body(codec, call)
+        url, body = self._filled_in(codec.url(call.model, call.stream)), _body(codec, call)
         exchange = Exchange(codec, reply, self._limits, call.stream, on_accepted)
         failure = None
         try:

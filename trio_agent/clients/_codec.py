@@ -59,7 +59,9 @@ def _in_order(entries: list[Entry]) -> list[Entry]:
 
 
 def _mentions(text: str, field: str) -> bool:
-    return re.search(rf"\b{re.escape(field)}\b", text) is not None
+    """Whether `text` names `field`. Google's errors spell camelCase fields in snake_case."""
+    snake_case = re.sub(r"(?<=[a-z])[A-Z]", lambda capital: f"_{capital[0].lower()}", field)
+    return re.search(rf"\b({re.escape(field)}|{re.escape(snake_case)})\b", text) is not None
 
 
 class JsonCodec(Codec):
@@ -127,6 +129,10 @@ class JsonCodec(Codec):
         choice = self.tool_choice(request.tool_choice) if request.tool_choice else None
         return {"tools": self.encoded_tools(request, model), "tool_choice": choice}
 
+    def entries(self, messages: Sequence[Message]) -> list[Entry]:
+        """Encode `messages`, or find them in the cache."""
+        return self._messages.get_all(messages, self.message)
+
     def history(self, request: ModelRequest, fields: Json, entries: list[Entry]) -> list[bytes]:
         """Return the pieces of the history, which will be joined by commas."""
         return list(filter(None, map(itemgetter(1), entries)))
@@ -142,7 +148,7 @@ class JsonCodec(Codec):
     def _check(self, extra_body: Json) -> Json:
         if reserved := extra_body.keys() & {self.history_field, "stream"}:
             raise ValueError(f"extra_body cannot set {min(reserved)!r}, which the client writes")
-        if not isinstance(extra_body.get("tools", []), list):
+        if not isinstance(extra_body.get("tools"), list | None):
             raise TypeError("extra_body['tools'] must be a list")
         return extra_body
 
@@ -160,7 +166,7 @@ class JsonCodec(Codec):
             fields = overlay(fields, self._check(json_object(request.extra_body)))
         fields = {key: value for key, value in fields.items() if value is not None}
         fields[self.history_field] = []
-        entries = _in_order(self._messages.get_all(request.messages, self.message))
+        entries = _in_order(self.entries(request.messages))
         # Put the other fields on the first piece, so that the history is copied only once.
         parts = self.history(request, fields, entries) or [b""]
         parts[0] = encode(fields)[:-2] + parts[0]

@@ -62,7 +62,7 @@ class Credentials:
         signer: Signer | None,
         extra_headers: Mapping[str, str],
     ) -> None:
-        self.advice = environment.key_advice
+        self.advice = "" if signer else environment.key_advice
         self._signer = signer
         key = key or environment.key
         self._key = _header_value("api_key", key) if isinstance(key, str) else key
@@ -91,7 +91,7 @@ class Credentials:
             return request
         try:
             signature = _checked(await self._signer(request))
-        except ModelError:
+        except (ModelError, ImportError):
             raise
         except Exception as error:
             raise ModelError(f"The signer failed with {type(error).__name__}.") from error

@@ -29,7 +29,7 @@ from ._strict import Dialect, StrictOutput, is_plain_object, is_strict, strict_o
 Kind = Literal["image", "audio", "document"]
 
 _OUTPUT_CACHE_SIZE = 256
-_USUAL_TYPES = {"image": "image/png", "audio": "audio/wav", "document": "application/pdf"}
+USUAL_TYPES = {"image": "image/png", "audio": "audio/wav", "document": "application/pdf"}
 _TYPE_ALIASES = {
     "image/jpg": "image/jpeg",
     "audio/mp3": "audio/mpeg",
@@ -61,6 +61,15 @@ class Output:
     strict: StrictOutput | None = None
 
 
+def guessed_type(address: str) -> str | None:
+    """Return the media type that a URL or a file's name suggests."""
+    import mimetypes
+
+    if re.match(r"https://(www\.)?(youtube\.com|youtu\.be)/", address):
+        return "video/mp4"
+    return mimetypes.guess_type(address.partition("?")[0])[0]
+
+
 def audio_format(item: Image | File) -> str:
     subtype = (item.media_type or "").removeprefix("audio/")
     return {"mpeg": "mp3", "mp4": "m4a"}.get(subtype, subtype)
@@ -73,7 +82,7 @@ def _kind(item: Image | File, media_type: str) -> Kind:
 
 
 class DialectCodec(JsonCodec):
-    """The base class of the codecs for Chat Completions, Responses and Messages."""
+    """The base class of the built-in codecs."""
 
     def __init__(self, endpoint: Endpoint, extra_body: Mapping[str, Any], strict: bool) -> None:
         super().__init__(endpoint, extra_body, strict)
@@ -218,7 +227,7 @@ class DialectCodec(JsonCodec):
         kind, facts = _kind(item, media_type), self.facts
         accepted = getattr(facts, f"{kind}_types")
         # A file that was uploaded has a type that its provider accepts.
-        checked = _USUAL_TYPES[kind] if item.file_id or not media_type else media_type
+        checked = USUAL_TYPES[kind] if item.file_id or not media_type else media_type
         if not re.fullmatch(accepted, checked):
             return self._note(item, f"this API does not accept {checked}")
         part = None

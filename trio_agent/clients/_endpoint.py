@@ -1,6 +1,7 @@
 """Works out a client's address, key and headers from its arguments and the environment."""
 
 import os
+import re
 from urllib.parse import SplitResult, urlsplit
 
 import attrs
@@ -41,6 +42,8 @@ class Environment:
     key_header: str | None = None
     # Added to the message of a 401 or 403, to say where the key came from.
     key_advice: str = ""
+    # Whether the address is the provider's own, and so may be sent ambient credentials.
+    is_own_address: bool = True
 
 
 def _split(address: str, source: str) -> SplitResult:
@@ -79,11 +82,22 @@ def locate(provider: Provider, base_url: str | None) -> Endpoint:
         other = f", or set {provider.url_variable}" if provider.url_variable else ""
         raise ValueError(f"{provider.name!r} has no default address: pass base_url{other}")
     path = url.path.rstrip("/")
-    if provider.protocol == "messages":
+    if provider.chat_path and not path and (base_url is None or provider.protocol != "chat"):
+        path = urlsplit(provider.base_url or "").path
+    if base_url is None and provider.protocol == "chat":
+        path += provider.chat_path
+    if provider.protocol == "messages" and not provider.cloud:
         path = path.removesuffix("/v1")
     elif provider.name == "azure" and path in ("", "/openai"):
         path = "/openai/v1"
     return Endpoint(url._replace(path=path, fragment=""), provider)
+
+
+def _is_own_address(endpoint: Endpoint) -> bool:
+    scheme, host, port = server = _server(endpoint.root)
+    if (scheme, port) == ("https", 443) and re.fullmatch(endpoint.provider.own_hosts, host or ""):
+        return True
+    return server in map(_server, _own_addresses(endpoint.provider))
 
 
 def read_environment(endpoint: Endpoint, has_key: bool) -> Environment:
@@ -91,19 +105,21 @@ def read_environment(endpoint: Endpoint, has_key: bool) -> Environment:
     provider = endpoint.provider
     variables = " or ".join(provider.key_variables)
     advice = "" if has_key else "No key was sent: pass api_key."
-    if _server(endpoint.root) not in map(_server, _own_addresses(provider)):
-        if variables and not has_key:
-            advice += f" {variables} goes only to the provider's own address."
-        return Environment(key_advice=advice)
+    if not _is_own_address(endpoint):
+        if (variables or provider.cloud) and not has_key:
+            advice += f" {variables or 'An ambient token'} goes only to the provider's own address."
+        return Environment(key_advice=advice, is_own_address=False)
     headers = {
         header: value
         for header, name in provider.header_variables.items()
         if (value := os.environ.get(name))
     }
-    if has_key or not variables:
-        return Environment(headers, key_advice=advice)
+    if has_key:
+        return Environment(headers)
     for name in provider.key_variables:
         if key := os.environ.get(name, "").strip():
             header = "authorization" if name == "ANTHROPIC_AUTH_TOKEN" else None
             return Environment(headers, key, header, f"The key came from {name}.")
+    if provider.cloud or not variables:
+        return Environment(headers, key_advice=advice)
     raise ModelError(f"No key for {provider.name}: set {variables}, or pass api_key.")

@@ -2,10 +2,11 @@
 
 import importlib
 from collections.abc import Mapping
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any, get_args
 
 from ._client import HttpClient
+from ._clouds import address_parts, default_signer
 from ._credentials import KEY_HEADERS, ApiKey, Credentials
 from ._endpoint import locate, read_environment
 from ._exchange import Limits
@@ -27,6 +28,9 @@ _CODECS = {
     "chat": ("_chat", "ChatCodec"),
     "messages": ("_messages", "MessagesCodec"),
     "responses": ("_responses", "ResponsesCodec"),
+    "gemini": ("_gemini", "GeminiCodec"),
+    "converse": ("_converse", "ConverseCodec"),
+    "vertex/messages": ("_vertex_claude", "VertexClaudeCodec"),
     "phaseo/responses": ("_phaseo", "PhaseoCodec"),
 }
 
@@ -83,7 +87,7 @@ def open_client(
         ModelError: The provider needs a key, and there is none.
     """
     name, _, model = model.partition(":")
-    provider = _provider(name, protocol)
+    provider = _provider(name, protocol, base_url)
     if not (api_key is None or isinstance(api_key, str) or callable(api_key)):
         raise TypeError("api_key must be a string, or a function that returns one")
     if not (signer is None or callable(signer)):
@@ -103,6 +107,7 @@ def open_client(
     has_key = bool(api_key or signer) or not headers.keys().isdisjoint(KEY_HEADERS)
     endpoint = locate(provider, base_url)
     environment = read_environment(endpoint, has_key)
+    ambient_signer = None if has_key or environment.key else default_signer(endpoint, environment)
     model = model or provider.default_model
 
     @cache
@@ -123,22 +128,27 @@ def open_client(
     return HttpClient(
         model,
         codec_for,
-        Credentials(endpoint, environment, api_key, signer, headers),
+        Credentials(endpoint, environment, api_key, signer or ambient_signer, headers),
         Limits.of(timeout, idle_timeout, max_reply_bytes),
         Throttle(max_concurrency, requests_per_minute),
         PriceList(prices, provider.price_list),
         connect,
+        partial(address_parts, endpoint, ambient_signer is not None),
     )
 
 
-def _provider(name: str, protocol: ProtocolName | type[Codec] | None) -> Provider:
+def _provider(
+    name: str, protocol: ProtocolName | type[Codec] | None, base_url: str | None
+) -> Provider:
     if isinstance(protocol, type) and issubclass(protocol, Codec):
         return PROVIDERS.get(name) or Provider(name)
     if name not in PROVIDERS:
         known = ", ".join(sorted(PROVIDERS))
         raise ValueError(f"Expected 'provider:model', where the provider is one of {known}")
     if protocol is None:
-        return PROVIDERS[name]
+        chat_path = PROVIDERS[name].chat_path
+        is_chat_address = chat_path and str(base_url).rstrip("/").endswith(chat_path)
+        return PROVIDERS[name].speaking("chat") if is_chat_address else PROVIDERS[name]
     if protocol not in get_args(ProtocolName):
         known = ", ".join(map(repr, get_args(ProtocolName)))
         raise ValueError(f"protocol must be {known} or a subclass of Codec, not {protocol!r}")

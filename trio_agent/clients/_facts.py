@@ -89,6 +89,19 @@ class Facts:
     file_ids: bool = True
     attachments_in_results: bool = True
 
+    # Only for Gemini and Converse.
+    # A pattern for the media types that may go inside a tool's result.
+    result_attachment_types: str = r"(?!)"
+    # Whether a reply can show its hosted calls, which Gemini needs to combine them with tools.
+    hosted_call_parts: bool = False
+    result_status: bool = False
+    forced_tool_choice: bool = True
+    sends_reasoning_back: bool = True
+    # Whether `additionalModelRequestFields` takes the fields of Anthropic's own API.
+    anthropic_fields: bool = False
+    # Otherwise, the JSON that sets an effort there, with %s for the effort.
+    effort_fields: str | None = None
+
 
 @attrs.frozen
 class Rule:
@@ -461,6 +474,135 @@ RULES = (
         provider="phaseo",
         model=_GPT_REASONERS,
         summaries="with_effort",
+    ),
+    # Gemini's own protocol.
+    _rule(
+        "google-genai 3.12, GenerationConfig and ThinkingLevel; " + _PROFILES + "google.py",
+        protocol="gemini",
+        stop_field="stopSequences",
+        max_stop_sequences=5,
+        reasons_by_default=True,
+        efforts=("minimal", "low", "medium", "high"),
+        signed_calls=True,
+        image_types=r"image/(png|jpeg|gif|webp|heic|heif)",
+        document_types=_PDF + "|video/.*",
+        result_attachment_types=_PDF + r"|image/(png|jpeg|webp)",
+    ),
+    _rule(
+        _PROFILES + "google.py, google_supports_server_side_tool_invocations",
+        provider="gemini",
+        protocol="gemini",
+        model=r"(?!gemini-[12]\.|gemma)",
+        hosted_call_parts=True,
+    ),
+    *(
+        _rule(_PROFILES + "google.py, google_model_profile", "", "gemini", model, **facts)
+        for model, facts in (
+            (
+                r"gemini-[12]\.|gemma",
+                {
+                    "output_schema_with_tools": False,
+                    "signed_calls": False,
+                    "result_attachment_types": NOTHING,
+                },
+            ),
+            (r"gemini-2\.5", {"thinking_budget": True, "efforts": EFFORTS[:5]}),
+            (r"gemini-2\.5-pro", {"efforts": EFFORTS[1:5]}),
+            (r"gemini-(1|2\.0)|gemma-[1-3]|gemini-2\.5-flash-image", {"reasons": False}),
+            (r"gemini-.*flash-(lite|image)|gemma", {"reasons_by_default": False}),
+            (r"gemini-(3\.1-pro|3\.[7-9]|[4-9])", {"efforts": ("low", "medium", "high")}),
+            (r"gemini-4-(hydrogen|neon)", {"efforts": ("low", "medium", "high", "xhigh")}),
+            (r"gemini-3-pro", {"efforts": ("low", "high")}),
+            (r"gemma-4|gemini-3\.1-flash(-lite)?-image", {"efforts": ("minimal", "high")}),
+            (r"gemma-[1-3]", {"instructions_as_message": True, "output_schema": False}),
+        )
+    ),
+    # Bedrock's Converse.
+    _rule(
+        "botocore 1.45, the bedrock-runtime service model",
+        protocol="converse",
+        call_ids=r"[a-zA-Z0-9_-]{1,64}",
+        seed_field=None,
+        stop_field="stopSequences",
+        image_types=_WEB_IMAGES,
+        document_types=r"application/(pdf|msword|vnd\.ms-excel|vnd\.openxml.*\.(document|sheet))"
+        r"|video/(mp4|mpeg|webm|3gpp|quicktime|x-flv|x-matroska|x-ms-wmv)",
+        # Bedrock compiles every model's schemas under Anthropic's limits.
+        tool_dialect=ANTHROPIC_TOOL,
+        output_dialect=ANTHROPIC_OUTPUT,
+        loose_output_schema=False,
+    ),
+    *(
+        _rule(_PROVIDERS + "bedrock.py, the model profiles", "", "converse", model, **facts)
+        for model, facts in (
+            (
+                "(?!claude)",
+                {
+                    "strict_tools": False,
+                    "output_schema": False,
+                    "output_schema_with_tools": False,
+                    "user_after_tool_result": False,
+                    "audio_types": r"audio/(mpeg|opus|wav|aac|flac|mp4|ogg|webm)",
+                },
+            ),
+            (
+                "claude",
+                {
+                    "anthropic_fields": True,
+                    "result_status": True,
+                    "stop_sequences": r"(?s).*\S.*",
+                    "document_types": r"application/(pdf|msword|vnd\.ms-excel)"
+                    r"|application/vnd\.openxml.*\.(document|sheet)",
+                    "result_attachment_types": r"(image|application)/.*",
+                },
+            ),
+            (r"claude-(3-7|3-5-haiku|[a-z]+-[4-9])", {"cache_marker": True}),
+            (_CLAUDE_4_7_ON, {"summaries": "always"}),
+            ("claude-(v2|instant|fable)", {"output_schema": False, "strict_tools": False}),
+            (
+                r".*\bnova-",
+                {
+                    "result_status": True,
+                    "cache_marker": True,
+                    "user_after_tool_result": True,
+                    "sends_reasoning_back": False,
+                    "result_attachment_types": r"image/.*",
+                },
+            ),
+            (
+                r".*\bnova-2",
+                {
+                    "efforts": ("low", "medium", "high"),
+                    "effort_fields": '{"reasoningConfig":'
+                    '{"type":"enabled","maxReasoningEffort":%s}}',
+                },
+            ),
+            (
+                _OPEN_WEIGHTS + "|.*(palmyra|minimax|nemotron|cohere|jamba|titan)",
+                {"forced_tool_choice": False, "sends_reasoning_back": False},
+            ),
+            (".*(glm|kimi)", {"forced_tool_choice": True}),
+            (
+                r".*(qwen3|gemma-3-(12|27)b|glm|kimi|minimax-m2|nemotron-nano)"
+                r"|magistral|ministral-3|mistral-large-3|voxtral",
+                {"output_schema": True},
+            ),
+            # The reply's reader applies the stop sequences for the models that refuse them.
+            (r"(?!claude|llama|.*\bnova-)", {"stop_field": None}),
+            (r"gpt-oss|.*glm-5\.3", {"effort_fields": '{"reasoning_effort":%s}'}),
+            (
+                r".*(glm-(4|5$)|deepseek\.v3)",
+                {"efforts": ("none", "high"), "effort_fields": '{"reasoning_effort":%s}'},
+            ),
+            (
+                r".*qwen3(?!-coder)",
+                {"efforts": ("none", "low", "high"), "effort_fields": '{"reasoning_config":%s}'},
+            ),
+            (
+                r"gpt-[5-9]|.*grok",
+                {"sampling": "never", "effort_fields": '{"reasoning":{"effort":%s}}'},
+            ),
+        )
     ),
 )
 

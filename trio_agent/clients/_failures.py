@@ -8,7 +8,7 @@ from typing import Any
 
 from .._core.errors import ContextWindowError, ModelError
 from .._core.jsontext import loads, shorten
-from ._fields import Json, count, details, label
+from ._fields import Json, count, details, label, objects
 
 # How providers say that a request does not fit the model. The wordings were checked against
 # pydantic-ai 2.85 (_model_errors.py and models/) and litellm 1.115 (exception_mapping_utils.py).
@@ -149,19 +149,13 @@ def _status_inside_reply(fields: Json, names: list[str]) -> int:
     return next((code for code in codes if 400 <= code < 600), 500)
 
 
-def _objects(value: object) -> list[Json]:
-    return [*map(details, value)] if isinstance(value, list) else []
-
-
 def _google_details(fields: Json) -> list[str]:
     """Return the reasons and quota names in a `google.rpc.Status`.
 
     Gemini's message is the same for a quota per minute and per day. Only these differ.
     """
-    entries = _objects(fields.get("details"))
-    quotas = [
-        each.get("quotaId") for entry in entries for each in _objects(entry.get("violations"))
-    ]
+    entries = objects(fields.get("details"))
+    quotas = [each.get("quotaId") for entry in entries for each in objects(entry.get("violations"))]
     return [
         text for value in (*quotas, *(e.get("reason") for e in entries)) if (text := label(value))
     ]
@@ -176,7 +170,7 @@ def _seconds(text: str) -> float | None:
 
 
 def _wait_in_body(fields: Json) -> float | None:
-    for entry in _objects(fields.get("details")):
+    for entry in objects(fields.get("details")):
         if delay := label(entry.get("retryDelay")):
             return _seconds(delay.removesuffix("s"))
     return None

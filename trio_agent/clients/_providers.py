@@ -6,9 +6,7 @@ from typing import Literal
 
 import attrs
 
-ProtocolName = Literal["chat", "responses", "messages"]
-
-_NO_MODEL = r"(?!)"
+ProtocolName = Literal["chat", "responses", "messages", "gemini", "converse"]
 
 
 @attrs.frozen
@@ -22,15 +20,22 @@ class Provider:
     default_model: str = ""
     # Its name in genai-prices.
     price_list: str | None = None
-    # A pattern for the models that are reached on Responses, in place of `protocol`.
-    responses_models: str = _NO_MODEL
+    # For each other protocol, a pattern for the models that are reached on it.
+    other_protocols: Mapping[ProtocolName, str] = attrs.Factory(dict)
+    # Where Chat Completions is under `base_url`, if that is the address of another protocol.
+    chat_path: str = ""
+    # The cloud whose libraries supply credentials, and fill in the placeholders of `base_url`.
+    cloud: Literal["aws", "google"] | None = None
+    # A pattern for the provider's other hosts, which may also get the environment's credentials.
+    own_hosts: str = r"(?!)"
 
     def speaking(self, protocol: ProtocolName) -> "Provider":
-        """This provider, on `protocol` for every model."""
-        return attrs.evolve(self, protocol=protocol, responses_models=_NO_MODEL)
+        """Return this provider, set to use `protocol` for every model."""
+        return attrs.evolve(self, protocol=protocol, other_protocols={})
 
     def protocol_for(self, model: str) -> ProtocolName:
-        return "responses" if re.match(self.responses_models, model) else self.protocol
+        others = (name for name, models in self.other_protocols.items() if re.match(models, model))
+        return next(others, self.protocol)
 
 
 _OPENAI = Provider(
@@ -41,13 +46,18 @@ _OPENAI = Provider(
     {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"},
     price_list="openai",
     # From GPT-5.4, Chat Completions refuses tools to a model that reasons. It lacks the others.
-    responses_models=r"gpt-(5\.([4-9]|\d\d)|[6-9]|daybreak|rosalind)|codex|computer-use"
-    r"|(gpt-5|o\d).*-(pro|codex|deep-research)",
+    other_protocols={
+        "responses": r"gpt-(5\.([4-9]|\d\d)|[6-9]|daybreak|rosalind)|codex|computer-use"
+        r"|(gpt-5|o\d).*-(pro|codex|deep-research)"
+    },
 )
 _GEMINI = Provider(
     "gemini",
-    "https://generativelanguage.googleapis.com/v1beta/openai",
+    "https://generativelanguage.googleapis.com/v1beta",
     ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+    "GOOGLE_GEMINI_BASE_URL",
+    protocol="gemini",
+    chat_path="/openai",
     price_list="google",
 )
 PROVIDERS = {
@@ -83,6 +93,18 @@ PROVIDERS = {
             price_list="azure",
         ),
         Provider(
+            "bedrock",
+            "https://bedrock-runtime.{region}.amazonaws.com",
+            ("AWS_BEARER_TOKEN_BEDROCK",),
+            "AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
+            protocol="converse",
+            price_list="aws",
+            chat_path="/openai/v1",
+            cloud="aws",
+            own_hosts=r"(vpce-[a-z0-9-]+\.)?bedrock-runtime(-fips)?\.[a-z]{2}(-[a-z]+)+-\d"
+            r"\.(vpce\.)?amazonaws\.com",
+        ),
+        Provider(
             "cerebras",
             "https://api.cerebras.ai/v1",
             ("CEREBRAS_API_KEY",),
@@ -113,6 +135,17 @@ PROVIDERS = {
             "https://openrouter.ai/api/v1",
             ("OPENROUTER_API_KEY",),
             price_list="openrouter",
+        ),
+        Provider(
+            "vertex",
+            "https://{host}.googleapis.com/v1beta1{project}",
+            url_variable="GOOGLE_VERTEX_BASE_URL",
+            protocol="gemini",
+            price_list="google",
+            other_protocols={"messages": r"((publishers/)?anthropic/(models/)?)?claude"},
+            chat_path="/endpoints/openapi",
+            cloud="google",
+            own_hosts=r"([a-z0-9-]+-)?aiplatform(\.[a-z]+\.rep)?\.googleapis\.com",
         ),
         Provider("vllm", "http://localhost:8000/v1"),
         Provider("xai", "https://api.x.ai/v1", ("XAI_API_KEY",), price_list="x-ai"),
