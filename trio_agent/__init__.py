@@ -4,10 +4,14 @@ from ._core.attachments import (
     File as File,
     Image as Image,
 )
+from ._core.commits import (
+    RunSummary as RunSummary,
+)
 from ._core.errors import (
     AgentError as AgentError,
     ContextWindowError as ContextWindowError,
     GuardrailError as GuardrailError,
+    LateDecisionError as LateDecisionError,
     MaxStepsError as MaxStepsError,
     ModelError as ModelError,
     RunConflictError as RunConflictError,
@@ -22,11 +26,13 @@ from ._core.events import (
     CheckpointSavedEvent as CheckpointSavedEvent,
     DeltaEvent as DeltaEvent,
     Event as Event,
+    HistoryShortenedEvent as HistoryShortenedEvent,
     ItemEvent as ItemEvent,
     ModelCompletedEvent as ModelCompletedEvent,
     ModelFailedEvent as ModelFailedEvent,
     ModelRequestedEvent as ModelRequestedEvent,
     ReasoningDeltaEvent as ReasoningDeltaEvent,
+    RetryScheduledEvent as RetryScheduledEvent,
     RunCancelledEvent as RunCancelledEvent,
     RunCompletedEvent as RunCompletedEvent,
     RunEndedEvent as RunEndedEvent,
@@ -34,6 +40,7 @@ from ._core.events import (
     RunResumedEvent as RunResumedEvent,
     RunStartedEvent as RunStartedEvent,
     RunStoppedEvent as RunStoppedEvent,
+    RunWaitingEvent as RunWaitingEvent,
     RunWaitingForHumanEvent as RunWaitingForHumanEvent,
     StepCancelledEvent as StepCancelledEvent,
     StepCompletedEvent as StepCompletedEvent,
@@ -41,21 +48,30 @@ from ._core.events import (
     StepFailedEvent as StepFailedEvent,
     StepStartedEvent as StepStartedEvent,
     TextDeltaEvent as TextDeltaEvent,
+    ToolArgumentsDeltaEvent as ToolArgumentsDeltaEvent,
     ToolCancelledEvent as ToolCancelledEvent,
     ToolCompletedEvent as ToolCompletedEvent,
     ToolEvent as ToolEvent,
     ToolFailedEvent as ToolFailedEvent,
     ToolPreliminaryResultEvent as ToolPreliminaryResultEvent,
     ToolStartedEvent as ToolStartedEvent,
+    WaitBeganEvent as WaitBeganEvent,
+    WaitEndedEvent as WaitEndedEvent,
+    WaitEvent as WaitEvent,
 )
 from ._core.items import (
     ErrorItem as ErrorItem,
+    HostedCallItem as HostedCallItem,
     Item as Item,
     MessageItem as MessageItem,
     OutputItem as OutputItem,
     ReasoningItem as ReasoningItem,
     ToolCallItem as ToolCallItem,
     ToolResultItem as ToolResultItem,
+)
+from ._core.journal import (
+    Outcome as Outcome,
+    PendingKind as PendingKind,
 )
 from ._core.messages import (
     Message as Message,
@@ -69,21 +85,26 @@ from ._core.model import (
     ModelRequest as ModelRequest,
     ModelResponse as ModelResponse,
     Sink as Sink,
+    ToolDefinition as ToolDefinition,
     ToolSpec as ToolSpec,
     Usage as Usage,
+)
+from ._core.pauses import (
+    Pause as Pause,
+    PendingReview as PendingReview,
+    PendingToolCall as PendingToolCall,
 )
 from ._core.run import (
     Run as Run,
     RunStatus as RunStatus,
 )
 from ._core.steps import (
-    Pause as Pause,
-    PendingToolCall as PendingToolCall,
+    FailedAttempt as FailedAttempt,
+    SideRequest as SideRequest,
     Step as Step,
     ToolResult as ToolResult,
 )
 from ._core.store import (
-    RunSummary as RunSummary,
     Store as Store,
 )
 from ._engine.agent import (
@@ -92,12 +113,44 @@ from ._engine.agent import (
     RunOptions as RunOptions,
     create_agent as create_agent,
 )
-from ._engine.answering import Review as Review, ReviewRequest as ReviewRequest
-from ._engine.config import Limits as Limits, RetryPolicy as RetryPolicy
-from ._engine.settings import Turn as Turn
-from ._engine.shaping import HistoryView as HistoryView
-from ._engine.stopping import (
+from ._engine.control import (
+    OnCancel as OnCancel,
+)
+from ._engine.handoff import (
+    Handoff as Handoff,
+)
+from ._engine.hooks import (
+    Approver as Approver,
+    Generate as Generate,
+    Guardrail as Guardrail,
+    HistoryHook as HistoryHook,
+    HistoryView as HistoryView,
+    ModelMiddleware as ModelMiddleware,
+    Review as Review,
+    Reviewer as Reviewer,
+    ReviewRequest as ReviewRequest,
+    RunMiddleware as RunMiddleware,
+    ToolMiddleware as ToolMiddleware,
+    Turn as Turn,
+)
+from ._engine.keywords import (
+    AgentOptions as AgentOptions,
+)
+from ._engine.listener import (
+    OnEvent as OnEvent,
+)
+from ._engine.options import (
+    Limits as Limits,
+    OutputValidator as OutputValidator,
+    PerTurn as PerTurn,
+    RetryPolicy as RetryPolicy,
+)
+from ._engine.single import (
+    run_tool as run_tool,
+)
+from ._engine.stop import (
     Progress as Progress,
+    StopCondition as StopCondition,
     finish_reason_is as finish_reason_is,
     has_tool_call as has_tool_call,
     max_cost as max_cost,
@@ -105,17 +158,43 @@ from ._engine.stopping import (
     max_tokens_used as max_tokens_used,
     step_count_is as step_count_is,
 )
-from ._engine.strategies import (
+from ._engine.stream import (
+    Stream as Stream,
+)
+from ._engine.toolset import (
+    Offer as Offer,
+    Toolset as Toolset,
+)
+from ._history.strategies import (
     HistoryStrategy as HistoryStrategy,
     clear_tool_results as clear_tool_results,
     combine_strategies as combine_strategies,
     summarize_history as summarize_history,
     trim_history as trim_history,
 )
-from ._engine.stream import Stream as Stream
-from ._tools.context import ToolContext as ToolContext
-from ._tools.decorator import tool as tool
-from ._tools.definition import Final as Final, Tool as Tool, define_tool as define_tool
-from ._tools.process import open_process as open_process
-from ._tools.signal import CancelSignal as CancelSignal
-from ._tools.threads import tool_thread_limiter as tool_thread_limiter
+from ._tools.checks import (
+    OnError as OnError,
+)
+from ._tools.context import (
+    ToolContext as ToolContext,
+)
+from ._tools.decorator import (
+    tool as tool,
+)
+from ._tools.definition import (
+    CallCallback as CallCallback,
+    Final as Final,
+    Tool as Tool,
+    ToolOptions as ToolOptions,
+    define_tool as define_tool,
+)
+from ._tools.process import (
+    open_process as open_process,
+)
+from ._tools.signal import (
+    CancelReason as CancelReason,
+    CancelSignal as CancelSignal,
+)
+from ._tools.threads import (
+    tool_thread_limiter as tool_thread_limiter,
+)

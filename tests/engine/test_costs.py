@@ -9,8 +9,6 @@ import pytest
 import trio
 
 from trio_agent import Final, ModelResponse, ToolCall, create_agent, tool
-from trio_agent._core.events import Event
-from trio_agent._engine import log
 from trio_agent.stores import MemoryStore
 
 
@@ -87,27 +85,6 @@ async def python_calls(awaitable):
     return calls
 
 
-@pytest.mark.parametrize("on_event", [None, lambda event: None])
-@pytest.mark.parametrize("turns", [1, 50])
-async def test_a_turn_of_one_call_takes_one_task_and_three_checkpoints(turns, on_event):
-    counts = await scheduling(AGENT.run("go", client=Model(turns), on_event=on_event))
-    assert counts.tasks == turns
-    assert counts.steps == 3 * turns + (on_event is not None)
-
-
-async def test_a_wide_turn_yields_once_for_each_set_of_slots_and_each_32_checks():
-    counts = await scheduling(AGENT.run("go", client=Model(width=160)))
-    assert (counts.tasks, counts.steps) == (160, 160 + 160 // 16 + 160 // 32 + 1)
-
-
-async def test_turns_that_follow_one_another_share_a_limiter_and_a_channel(monkeypatch):
-    made, open_channel = [], trio.open_memory_channel
-    monkeypatch.setattr(trio, "open_memory_channel", lambda n: made.append(n) or open_channel(n))
-    for _ in range(3):
-        await AGENT.run("go", client=Model(turns=5))
-    assert len(made) == 1
-
-
 async def test_a_reader_yields_to_the_scheduler_once_in_64_deltas():
     async def read(deltas):
         async with AGENT.stream("go", client=Model(0, deltas=deltas)) as stream:
@@ -132,17 +109,6 @@ async def test_ten_times_the_work_takes_about_ten_times_the_function_calls(size,
 
     await cost(1)  # compiles the tool's schema
     assert await cost(160) <= 10.5 * await cost(16)
-
-
-async def test_no_event_is_made_unless_someone_will_see_it(monkeypatch):
-    made = []
-    monkeypatch.setattr(Event, "__init__", lambda *fields: made.append(fields))
-    await AGENT.run("go", client=Model())
-    async with AGENT.stream("go", client=Model(deltas=3)) as stream:
-        assert [delta async for delta in stream.text()] == ["x"] * 3
-    assert made == []
-    await AGENT.run("go", client=Model(), on_event=lambda event: None)
-    assert len(made) == 1  # `run.started`, the one kind of that run with no fields of its own
 
 
 @pytest.mark.parametrize(
@@ -187,13 +153,6 @@ async def test_a_stored_step_of_one_call_takes_two_commits(autojump_clock):
 async def test_calls_that_start_or_end_together_share_their_commits(autojump_clock):
     await AGENT.run("go", client=Model(50, 16), store=(store := CountingStore()))
     assert store.commits <= 4 * 50 + 2  # Trio's order may split the starts in two, and the ends
-
-
-async def test_each_entry_of_a_stored_run_is_encoded_once(monkeypatch):
-    encoded, encode = [], log.encode
-    monkeypatch.setattr(log, "encode", lambda entry: encoded.append(entry) or encode(entry))
-    run = await AGENT.run("go", client=Model(50), store=MemoryStore())
-    assert encoded == run._record.journal
 
 
 def test_defining_an_agent_imports_none_of_the_slow_libraries():

@@ -193,7 +193,7 @@ async def test_a_run_of_another_agent_is_not_restored():
     await failure(create_agent(id="b").restore(run), ValueError, "belongs to agent 'a'")
 
 
-async def test_a_request_and_its_parallel_guardrail_that_both_fail_give_one_error():
+async def test_a_request_and_its_parallel_guardrail_that_both_fail_give_one_error(autojump_clock):
     async def guard(text):
         try:
             await trio.sleep_forever()

@@ -29,9 +29,8 @@ from trio_agent import (
     tool,
     trim_history,
 )
-from trio_agent._core.history import sendable
-from trio_agent._engine.shaping import size_of
-from trio_agent._engine.window import CLEARED, LEFT_OUT
+from trio_agent._core.history import sendable, size_of
+from trio_agent._history.window import CLEARED, LEFT_OUT
 from trio_agent.stores import MemoryStore
 from trio_agent.testing import ScriptedClient
 

@@ -59,13 +59,13 @@ async def test_refused_input_stays_out_of_the_conversation(autojump_clock, kind)
     assert [message.text for message in run.messages] == ["fine", "ok"]
 
 
-async def test_input_whose_check_was_cancelled_is_checked_on_continuing(autojump_clock):
+async def test_a_cancellation_waits_for_the_check_of_the_input(autojump_clock):
     agent, events = create_agent(id="a", parallel_guardrails=[after(2, refuse_secrets)]), []
     with trio.move_on_after(1):
-        await agent.run("secret", client=ScriptedClient("leak"), on_event=events.append)
-    assert events[-1].run.messages == ()
+        run = agent.run("secret", client=ScriptedClient("leak"), on_event=events.append)
+        await failure(run, GuardrailError)
+    assert (events[-1].run.messages, trio.current_time()) == ((), 2)
     assert "leak" not in repr(events)
-    await failure(agent.continue_run(events[-1].run, client=ScriptedClient("leak")), GuardrailError)
 
 
 async def test_a_parallel_check_overlaps_the_request_and_holds_its_deltas(autojump_clock):
@@ -235,7 +235,7 @@ async def test_a_message_that_awaits_its_check_does_not_hide_the_reply_before_it
     assert [e.response.text for e in events if e.type == "model.completed"] == ["abc", "abc"]
 
 
-async def test_a_refusal_and_a_failed_request_at_one_moment_are_one_error_with_both():
+async def test_a_refusal_and_a_failed_request_at_one_moment_are_one_error_with_both(autojump_clock):
     async def refuse(text):
         try:
             await trio.sleep_forever()

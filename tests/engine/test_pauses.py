@@ -37,6 +37,7 @@ def agent(log):
 
     return create_agent(
         id="a",
+        tool_concurrency=2,
         tools=[
             sleeper("free", log=log),
             pay,
@@ -171,7 +172,10 @@ async def test_either_the_tool_or_the_agent_can_ask_for_approval():
     async def by_agent(call, context):
         return call.id == "c2"
 
-    tools = [sleeper("t", require_approval=lambda input, context: context.tool_call.id == "c1")]
+    def by_tool(input, context):
+        return context.tool_call.id == "c1"
+
+    tools = [sleeper("t", require_approval=by_tool, read_only=True)]
     run = await start(create_agent(id="a", tools=tools, require_approval=by_agent), "t", "t", "t")
     assert (pending(run), told(run)) == ([("c1", "approval"), ("c2", "approval")], ["t"])
 
@@ -212,7 +216,11 @@ async def test_a_started_call_runs_again_only_if_it_was_and_is_safe(hint, was, n
 
 @pytest.mark.parametrize("option", ["tools", "require_approval", "human_review"])
 async def test_a_check_given_for_one_call_must_be_given_again(agent, option):
-    value = {"tools": agent.tools, "require_approval": True, "human_review": lambda r: None}[option]
+    value = {
+        "tools": agent.tools,
+        "require_approval": lambda call: True,
+        "human_review": lambda r: None,
+    }[option]
     run = Run.from_json((await start(agent, "pay", **{option: value})).to_json())
     await failure(go_on(agent, run, approvals=["c1"]), ValueError, option)
     assert (await go_on(agent, run, approvals=["c1"], **{option: value})).output == "done"
@@ -224,12 +232,13 @@ def hold_first(review):
     return None
 
 
-async def test_continuing_a_review_without_input_accepts_the_reply():
+async def test_approving_a_review_by_its_id_accepts_the_reply():
     agent = create_agent(id="a", human_review=hold_first, parse_output=int)
     run = await agent.run("go", client=ScriptedClient("5"))
     assert (run.pause.reason, run.pause.payload) == ("check", {"output": 5, "said": "5"})
     assert run.output is None
-    run = await agent.continue_run(Run.from_json(run.to_json()), client=ScriptedClient())
+    approvals, saved = [run.pause.reviews[0].id], Run.from_json(run.to_json())
+    run = await agent.continue_run(saved, client=ScriptedClient(), approvals=approvals)
     assert run.require_output() == 5
 
 
@@ -238,7 +247,8 @@ async def test_a_review_comes_before_the_tools_and_input_replaces_them(log, huma
     agent = create_agent(id="a", tools=[sleeper("t", log=log)], human_review=hold_first)
     run = await start(agent, "t")
     assert log == []
-    run = await go_on(agent, run, human_input=human_input)
+    approvals = [] if human_input else [run.pause.reviews[0].id]
+    run = await go_on(agent, run, human_input=human_input, approvals=approvals)
     assert outcomes(run) == ["rejected" if human_input else "completed"]
     assert run.messages[-2].text == (human_input or "t")
 

@@ -1,4 +1,4 @@
-import contextlib
+import copy
 import functools
 import itertools
 
@@ -111,23 +111,6 @@ async def test_the_run_of_a_store_error_goes_on_in_its_store(
     assert (run.output, log.count("pay started")) == ("done", 1)
 
 
-async def test_unsaved_results_can_go_on_without_a_dead_store_unless_it_is_asked_for(caplog):
-    class Dying(MemoryStore):
-        async def commit(self, commit):
-            if log:
-                raise OSError("gone")
-            await super().commit(commit)
-
-    log, store, client = [], Dying(), ScriptedClient(calls("pay"), "done")
-    agent = create_agent(id="a", tools=[sleeper("pay", log=log)])
-    error = await failure(agent.run("go", client=client, store=store), StoreError)
-    await failure(agent.continue_run(error.run, client=client, store=store), StoreError)
-    run = await agent.continue_run(error.run, client=client)
-    assert (run.output, log.count("pay started")) == ("done", 1)
-    assert "goes on unsaved" in caplog.text
-    await failure(agent.continue_run(error.run, client=client), RunConflictError)
-
-
 async def test_a_run_that_was_never_saved_cannot_join_a_conversation_that_has_gone_on():
     agent, client = create_agent(id="a"), ScriptedClient("ok", repeat=True)
     options = {"client": client, "store": Flaky(1, lands=False, hangs=False), "conversation": "c"}
@@ -182,43 +165,6 @@ async def stranded(store, log):
     return error.run, functools.partial(agent.continue_run, client=ScriptedClient("done"))
 
 
-async def test_a_run_that_went_on_unsaved_cannot_go_on_again_once_its_store_is_back(autojump_clock):
-    log, store = [], Switched()
-    run, go_on = await stranded(store, log)
-    finished = await go_on(run)
-    store.down = False
-    for given in (None, store):
-        assert (await failure(go_on(run, store=given), RunConflictError)).run == finished
-    assert log.count("pay started") == 1
-
-
-@pytest.mark.parametrize("order", list(itertools.permutations(range(3), 2)))
-async def test_only_one_of_the_runs_that_failed_tries_gave_can_go_on_unsaved(autojump_clock, order):
-    log, store = [], Switched()
-    run, go_on = await stranded(store, log)
-    runs = [run]
-    for _ in range(2):
-        runs.append((await failure(go_on(runs[-1], store=store), StoreError)).run)
-    assert (await go_on(runs[order[0]])).output == "done"
-    await failure(go_on(runs[order[1]]), RunConflictError)
-    assert log.count("pay started") == 1
-
-
-async def test_a_run_cannot_go_on_unsaved_while_it_is_being_claimed(autojump_clock):
-    log, store = [], Switched()
-    run, go_on = await stranded(store, log)
-
-    async def claim_as_the_store_comes_back():
-        await trio.sleep(0.5)
-        with contextlib.suppress(RunConflictError):
-            await go_on(run, store=store)
-
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(claim_as_the_store_comes_back)
-        await go_on(run, on_event=lambda event: setattr(store, "down", False))
-    assert log.count("pay started") == 1
-
-
 @pytest.mark.parametrize("by_id", [False, True])
 async def test_an_approval_that_the_store_never_granted_does_not_go_on_unsaved(
     autojump_clock, by_id
@@ -252,13 +198,6 @@ async def test_a_run_that_lost_its_lease_does_not_go_on_unsaved(autojump_clock):
     assert log == []
 
 
-async def test_a_run_that_no_store_has_heard_of_goes_on_unsaved(autojump_clock):
-    agent, client, store = create_agent(id="a"), ScriptedClient("done"), Switched()
-    store.down = True
-    error = await failure(agent.run("go", client=client, store=store), StoreError)
-    assert (await agent.continue_run(error.run, client=client)).output == "done"
-
-
 async def test_a_shielded_run_does_not_wait_for_ever_on_a_store_that_has_failed(autojump_clock):
     async def shielded(turn, call_next):
         with trio.CancelScope(shield=True):
@@ -277,3 +216,53 @@ async def test_a_long_conversation_is_folded_whole():
     for number in range(130):
         await agent.run(str(number), **options)
     assert [each.text for each in client.requests[-1].messages[::2]] == list(map(str, range(130)))
+
+
+async def test_a_run_that_an_outage_cut_off_never_goes_on_unsaved(autojump_clock):
+    log, store = [], Switched()
+    run, go_on = await stranded(store, log)
+    for given in (None, store):
+        run = (await failure(go_on(run, store=given), StoreError)).run
+    assert log == []
+    store.down = False
+    finished = await go_on(run)
+    assert (await store.load(run.id), log.count("pay started")) == (finished, 1)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3), 2)))
+async def test_only_one_of_the_runs_that_failed_tries_gave_can_go_on(autojump_clock, order):
+    log, store = [], Switched()
+    run, go_on = await stranded(store, log)
+    runs = [run]
+    for _ in range(2):
+        runs.append((await failure(go_on(runs[-1], store=store), StoreError)).run)
+    store.down = False
+    assert (await go_on(runs[order[0]])).output == "done"
+    await failure(go_on(runs[order[1]]), RunConflictError)
+    assert log.count("pay started") == 1
+
+
+async def test_a_run_that_its_store_never_heard_of_waits_for_that_store(autojump_clock):
+    agent, client, store = create_agent(id="a"), ScriptedClient("done"), Switched()
+    store.down = True
+    error = await failure(agent.run("go", client=client, store=store), StoreError)
+    await failure(agent.continue_run(error.run, client=client), StoreError)
+    assert client.requests == []
+    store.down = False
+    assert await agent.continue_run(error.run, client=client) == await store.load(error.run.id)
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [copy.copy, copy.deepcopy, lambda run: Run.from_json(run.to_json())],
+    ids=["copy", "deepcopy", "json"],
+)
+async def test_a_copy_of_a_stored_run_needs_its_store(duplicate):
+    log, store, client = [], MemoryStore(), ScriptedClient(calls("pay"), "done")
+    agent = create_agent(id="a", tools=[sleeper("pay", log=log, require_approval=True)])
+    run = duplicate(duplicate(await agent.run("go", client=client, store=store)))
+    approve = functools.partial(agent.continue_run, run, client=client, approvals=["c1"])
+    await failure(approve(), ValueError, "store=")
+    assert (await approve(store=store)).output == "done"
+    await failure(approve(store=store), RunConflictError)
+    assert log.count("pay started") == 1

@@ -88,16 +88,22 @@ async def test_a_budget_covers_the_tree_and_the_stopped_child_can_go_on():
 async def test_a_child_that_stops_without_an_answer_says_so_to_the_model():
     parent = team(sleeper("t"), child_options={"stop_when": step_count_is(1)})
     run = await parent.run("go", client=ScriptedClient(delegate("p"), calls("t"), "done"))
-    assert told(run) == ["The agent stopped without an answer: step_count:1."]
+    assert told(run) == [
+        "The agent stopped without an answer: step_count:1. Ran, and still stands: t ({})."
+    ]
 
 
 @pytest.mark.parametrize("stored", [False, True])
 async def test_pauses_deep_in_the_tree_have_unique_ids_and_survive_a_save(stored):
     log, store = [], MemoryStore() if stored else None
     middle = team(sleeper("pay", log=log, require_approval=True))
-    top = create_agent(id="top", tools=[middle.as_tool()])
-    down = [delegate("m"), calls("pay")]
-    client = ScriptedClient(delegate("x", "y", name="parent"), *down, *down, "ok", repeat=True)
+    top = create_agent(id="top", tools=[middle.as_tool()], tool_concurrency=2)
+
+    def model(request):
+        first_calls = {"parent": delegate("x", "y", name="parent"), "child": delegate("m")}
+        return "ok" if request.messages[1:] else first_calls.get(request.tools[0].id, calls("pay"))
+
+    client = ScriptedClient(model, repeat=True)
     run = await top.run("go", client=client, store=store)
     assert pending(run) == [("x/m/c1", "approval"), ("y/m/c1", "approval")]
 

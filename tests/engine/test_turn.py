@@ -92,7 +92,10 @@ async def test_no_queued_call_starts_after_a_failure_and_it_runs_on_continuing(l
         error = await failure(agent.run("go", client=client))
         assert log == []
         run = await agent.continue_run(error.run, client=client)
-        assert (told(run), pending(run)) == (["next"], [("c1", "interrupted")])
+        # One at a time, it does not overtake the interrupted call.
+        assert (told(run), pending(run)) == (["next"] if limiter else [], [("c1", "interrupted")])
+        run = await agent.continue_run(run, client=ScriptedClient("done"), rejections=["c1"])
+        assert told(run)[1] == "next"
 
 
 async def test_further_failures_are_on_the_first_in_call_order(autojump_clock):
@@ -234,7 +237,7 @@ async def test_an_error_that_a_tool_raises_on_seeing_its_signal_is_no_answer(aut
     assert (outcomes(error.run), told(error.run), error.others) == (["cancelled", "failed"], [], ())
 
 
-async def test_runs_of_any_concurrency_that_share_spare_limiters_each_keep_their_own(
+async def test_runs_of_different_concurrency_side_by_side_each_keep_their_own(
     autojump_clock,
 ):
     took = {}

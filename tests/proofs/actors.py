@@ -90,7 +90,7 @@ def entering(input, context):
         raise
     finally:
         # Not `signal.reason`: to look at that is to have seen the cancellation.
-        start.reason, start.ended_at = context.signal._poll(), world.clock.current_time()
+        start.reason, start.ended_at = context.signal.cause, world.clock.current_time()
         if start.how == "raised" and start.act != "refuse":
             start.failed = world.tick()
 

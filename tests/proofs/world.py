@@ -57,10 +57,10 @@ class World:
             self.violations.append(guarantee)
 
     def enter(self, input, context):
-        call, host = context.tool_call, context._host
+        call, steps = context.tool_call, context._host.site.parts.record.steps
         start = Start(
             input["key"], call.name, input["act"], context.run_id, context.step_index, call.id,
-            self.tick(), self.clock.current_time(), len(host.record.steps) <= context.step_index,
+            self.tick(), self.clock.current_time(), len(steps) <= context.step_index,
         )  # fmt: skip
         guarantees.check_start(self, start)
         self.starts.append(start)
@@ -216,6 +216,8 @@ class World:
                 decisions["reruns"].append(id)
             else:
                 decisions["tool_outputs"][id] = {"of": input.get("key", "child")}
+        for review in self.run.pause.reviews if self.run and self.run.pause else ():
+            decisions["approvals"].append(review.id)
         return decisions if self.run else {}
 
     async def finish(self):

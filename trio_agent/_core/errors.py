@@ -9,6 +9,7 @@ AgentError                  a run failed; a plain one wraps an error in a callba
     GuardrailError
     MaxStepsError
     RunConflictError
+        LateDecisionError   also a ValueError
     StoreError
 ToolError                   raised by a tool, for the model to read
 ToolCancelled               a BaseException, raised by signal.raise_if_cancelled()
@@ -16,39 +17,27 @@ ToolCancelled               a BaseException, raised by signal.raise_if_cancelled
 
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 import trio
 
 from .jsontext import valid_text
-
-if TYPE_CHECKING:
-    from .run import Run
+from .run import AgentError as AgentError
 
 Target = Literal["tool_input", "tool_output", "tool_event", "agent_output"]
 
-logger = logging.getLogger("trio_agent")  # for what there is nobody to raise to
-
-
-class AgentError(Exception):
-    """A run failed, or could not begin.
-
-    `run` is the run as it ended, which can be continued. It is `None`, and `has_run` is false,
-    if the error came before there was one. `others` are the further failures of the same turn,
-    in call order.
-    """
-
-    run: "Run[Any]" = None  # type: ignore[assignment]  # so that handlers need no narrowing
-    others: tuple["AgentError", ...] = ()
-
-    @property
-    def has_run(self) -> bool:
-        """Whether `run` is set."""
-        return self.run is not None
+logger = logging.getLogger("trio_agent")  # for errors that have no caller to be raised to
 
 
 class ToolTimeoutError(AgentError, trio.TooSlowError):
     """A call ran past its tool's `timeout`."""
+
+    tool_name: str
+    """The tool's id."""
+    tool_call_id: str
+    """The call's id."""
+    timeout: float
+    """The timeout, in seconds."""
 
     def __init__(
         self, message: str, *, tool_name: str = "", tool_call_id: str = "", timeout: float = 0
@@ -62,6 +51,11 @@ class ToolTimeoutError(AgentError, trio.TooSlowError):
 class ToolFailedError(AgentError):
     """A tool raised an exception, which is this one's `__cause__`."""
 
+    tool_name: str
+    """The tool's id."""
+    tool_call_id: str
+    """The call's id."""
+
     def __init__(self, message: str, *, tool_name: str = "", tool_call_id: str = "") -> None:
         super().__init__(message)
         self.tool_name = tool_name
@@ -69,7 +63,14 @@ class ToolFailedError(AgentError):
 
 
 class SchemaValidationError(AgentError, ValueError):
-    """A value was refused at the boundary that `target` names."""
+    """A value failed its validation."""
+
+    target: Target
+    """What it was: `tool_input`, `tool_output`, `tool_event` or `agent_output`."""
+    tool_name: str | None
+    """The tool's id, unless the value was the agent's output."""
+    tool_call_id: str | None
+    """The call's id, likewise."""
 
     def __init__(
         self,
@@ -86,15 +87,22 @@ class SchemaValidationError(AgentError, ValueError):
 
 
 class ModelError(AgentError):
-    """A request to the model failed.
+    """A request to the model failed."""
 
-    The engine tries again if it is `retryable`, after `retry_after` seconds if the provider
-    named a wait. `diagnostics` holds what else the provider said. A client from `open_client`
-    also sets `provider` and `model`.
-    """
-
+    status: int | None
+    """The HTTP status, if there was one."""
+    request_id: str | None
+    """The id to quote to the provider's support."""
+    retryable: bool
+    """Whether another attempt may succeed. The engine retries such an error."""
+    retry_after: float | None
+    """The seconds that the provider asked us to wait."""
+    diagnostics: dict[str, Any]
+    """Whatever else the provider said."""
     provider: str | None = None
+    """The provider that was asked. Clients from `open_client` set it."""
     model: str | None = None
+    """The model that was asked, likewise."""
 
     def __init__(
         self,
@@ -130,6 +138,10 @@ class RunConflictError(AgentError):
     """The run exists already, has completed, or is being continued by someone else."""
 
 
+class LateDecisionError(RunConflictError, ValueError):
+    """A decision names a call that has been decided already, or whose wait has expired."""
+
+
 class StoreError(AgentError):
     """The store failed or was too slow. In a run, `run` holds whatever was not saved."""
 
@@ -154,7 +166,7 @@ def describe(error: BaseException) -> str:
 
 
 def ungroup(error: BaseException) -> BaseException:
-    """The exception that a group stands for, if one does.
+    """The one exception that best describes a group, if there is one.
 
     An exit or interrupt outranks an error, and an error outranks a cancellation. Several errors
     stay a group.
@@ -170,7 +182,7 @@ def ungroup(error: BaseException) -> BaseException:
 
 
 class Ungrouped:
-    """Put this around a nursery, so that what leaves it is `ungroup`ed."""
+    """Put this around a nursery, to apply `ungroup` to whatever it raises."""
 
     def __enter__(self) -> None:
         pass
@@ -187,4 +199,4 @@ def raise_as_it_was(error: BaseException) -> NoReturn:
         raise error
     finally:
         error.__context__ = context
-        del error, context  # the traceback holds this frame: leave no cycle
+        del error, context  # the traceback refers to this frame, which would make a cycle

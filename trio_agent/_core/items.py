@@ -5,7 +5,9 @@ from typing import Any, ClassVar, Literal
 
 import attrs
 
+from .copies import copied_on_read
 from .messages import ToolCall
+from .model import Citation, HostedCall
 from .record import CallRecord, StepRecord
 
 
@@ -15,7 +17,11 @@ class MessageItem:
 
     type: ClassVar[Literal["message"]] = "message"
     text: str
+    """The text."""
     raw_provider_item: Any = None
+    """The provider's own JSON for it, if the client kept that."""
+    citations: tuple[Citation, ...] = ()
+    """The sources that the provider names for it."""
 
 
 @attrs.frozen
@@ -24,7 +30,19 @@ class ReasoningItem:
 
     type: ClassVar[Literal["reasoning"]] = "reasoning"
     text: str
+    """The reasoning."""
     raw_provider_item: Any = None
+    """The provider's own JSON for it, if the client kept that."""
+
+
+@attrs.frozen
+class HostedCallItem:
+    """A call that the provider ran by itself, such as a web search."""
+
+    type: ClassVar[Literal["hosted_call"]] = "hosted_call"
+    raw_provider_item: ClassVar[None] = None
+    call: HostedCall
+    """The call and its output."""
 
 
 @attrs.frozen
@@ -33,9 +51,12 @@ class ToolCallItem:
 
     type: ClassVar[Literal["tool_call"]] = "tool_call"
     call: ToolCall
+    """The call."""
     raw_provider_item: Any = None
+    """The provider's own JSON for it, if the client kept that."""
 
 
+@copied_on_read("result")
 @attrs.frozen
 class ToolResultItem:
     """The result of a call that completed."""
@@ -43,8 +64,11 @@ class ToolResultItem:
     type: ClassVar[Literal["tool_result"]] = "tool_result"
     raw_provider_item: ClassVar[None] = None
     tool_call_id: str
+    """The call's id."""
     tool_name: str
+    """The tool's id."""
     result: Any
+    """What the tool returned, as JSON values."""
 
 
 @attrs.frozen
@@ -54,8 +78,11 @@ class ErrorItem:
     type: ClassVar[Literal["error"]] = "error"
     raw_provider_item: ClassVar[None] = None
     tool_call_id: str
+    """The call's id."""
     tool_name: str
+    """The tool's id."""
     message: str
+    """What went wrong."""
 
 
 @attrs.frozen
@@ -65,9 +92,19 @@ class OutputItem:
     type: ClassVar[Literal["output"]] = "output"
     raw_provider_item: ClassVar[None] = None
     value: Any
+    """The same as `run.output`."""
 
 
-Item = MessageItem | ReasoningItem | ToolCallItem | ToolResultItem | ErrorItem | OutputItem
+Item = (
+    MessageItem
+    | ReasoningItem
+    | HostedCallItem
+    | ToolCallItem
+    | ToolResultItem
+    | ErrorItem
+    | OutputItem
+)
+"""Any of the kinds of item. Each has a `type` to tell it by."""
 
 
 def reply_items(step: StepRecord) -> Iterator[Item]:
@@ -77,8 +114,9 @@ def reply_items(step: StepRecord) -> Iterator[Item]:
     raw = {key: parts.get(place) for key, place in native.positions.items()} if native else {}
     if response.reasoning or "reasoning" in raw:
         yield ReasoningItem(response.reasoning, raw.get("reasoning"))
+    yield from map(HostedCallItem, response.hosted_calls)
     if response.text:
-        yield MessageItem(response.text, raw.get("message"))
+        yield MessageItem(response.text, raw.get("message"), response.citations)
     for number, call in enumerate(step.calls.values()):
         yield ToolCallItem(call.call, raw.get(f"call:{number}"))
 

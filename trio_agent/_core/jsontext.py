@@ -81,3 +81,8 @@ def shorten(text: str, limit: int) -> str:
     tail = limit // 2
     cut = f"\n[... {len(text) - limit:,} characters cut ...]\n"
     return text[: limit - tail] + cut + text[len(text) - tail :]
+
+
+def same_json(first: object, second: object) -> bool:
+    """Whether two JSON values are equal, in any order of keys. Unlike with `==`, 1 is not true."""
+    return msgspec.json.encode(first, order="sorted") == msgspec.json.encode(second, order="sorted")

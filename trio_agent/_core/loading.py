@@ -1,25 +1,39 @@
-"""From what a store has read to a `Run`, a slice at a time so that other tasks can go on."""
+"""Folds what a store has read, a slice at a time so that other tasks can go on."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+import attrs
 import trio
 
 from . import journal as j
+from .commits import StoredJournal
 from .errors import StoreError
 from .history import sendable
+from .jsontext import encode
 from .messages import Message
 from .record import Record
-from .run import Run
-
-if TYPE_CHECKING:
-    from .store import Store, StoredJournal
+from .run import Run, stored_run
+from .tree import transcript
 
 _SLICE = 500  # entries that are folded between two checkpoints
 
 
-async def open_run(store: "Store", stored: "StoredJournal") -> Run[Any]:
+class ConversationReader(Protocol):
+    async def read_conversation(self, conversation: str) -> list[StoredJournal]: ...
+
+
+@attrs.define
+class Conversation:
+    """What the runs of a stored conversation pass on to the next."""
+
+    messages: list[Message] = attrs.Factory(list)
+    notes: dict[str, Any] = attrs.Factory(dict)  # kept by history hooks
+    last: Record | None = None  # the latest run, with its own messages only
+
+
+async def open_run(store: ConversationReader, stored: StoredJournal) -> Run[Any]:
     """Fold a stored journal, on top of the conversation that came before it."""
     with _opening(stored.run_id):
         conversation = Record.replay(j.decode_entries(stored.entries[:1])).began.conversation
@@ -28,30 +42,27 @@ async def open_run(store: "Store", stored: "StoredJournal") -> Run[Any]:
         runs = await store.read_conversation(conversation)
         ids = [each.run_id for each in runs]
         end = ids.index(stored.run_id) if stored.run_id in ids else 0
-        inherited, _ = await fold_conversation(runs[:end])
-    record = await _fold(stored, inherited)
-    return Run(record, saved=len(record.journal), store=store)
+        inherited = (await fold_conversation(runs[:end])).messages
+    record = await fold(stored, inherited)
+    return stored_run(record, store, len(record.journal))
 
 
-async def fold_conversation(
-    runs: Sequence["StoredJournal"],
-) -> tuple[list[Message], dict[str, Any]]:
-    """The messages of `runs`, and the notes that their history hooks kept."""
-    messages: list[Message] = []
-    notes: dict[str, Any] = {}
-    folded = 0
+async def fold_conversation(runs: Sequence[StoredJournal]) -> Conversation:
+    conversation, folded = Conversation(), 0
     for stored in runs:
-        record = await _fold(stored)
-        # A run's messages are sendable as they stand, unless it was left in the middle of a turn.
-        messages += sendable(record.transcript()) if record.open_calls() else record.transcript()
-        notes |= record.notes
+        record = conversation.last = await fold(stored)
+        # A run's messages can be sent as they are, unless it was left in the middle of a turn.
+        messages = transcript(record)
+        conversation.messages += sendable(messages) if record.open_calls() else messages
+        conversation.notes |= record.notes
         if (folded := folded + len(stored.entries)) >= _SLICE:
             folded = 0
             await trio.lowlevel.checkpoint()
-    return messages, notes
+    return conversation
 
 
-async def _fold(stored: "StoredJournal", inherited: Sequence[Message] = ()) -> Record:
+async def fold(stored: StoredJournal, inherited: Sequence[Message] = ()) -> Record:
+    """Raises `StoreError` if the journal is damaged."""
     with _opening(stored.run_id):
         record = Record.replay(j.decode_entries(stored.entries[:_SLICE]), inherited)
     for start in range(_SLICE, len(stored.entries), _SLICE):
@@ -77,3 +88,13 @@ def _opening(run_id: str) -> Iterator[None]:
         raise StoreError(
             f"run {run_id!r} is damaged: an entry does not follow from those before it"
         ) from None
+
+
+def is_stored_as(entries: Sequence[j.Entry], stored: StoredJournal) -> bool:
+    """Whether `stored` holds exactly `entries`. A copy from `to_json` may lack their requests."""
+    ours = [encode(entry) for entry in entries]
+    if ours == list(stored.entries):
+        return True
+    with _opening(stored.run_id):
+        both = (j.decode_part(ours), j.decode_part(stored.entries))
+    return list(map(j.without_request, both[0])) == list(map(j.without_request, both[1]))

@@ -5,23 +5,26 @@ from typing import Any, Protocol
 
 import attrs
 
+from .copies import copied_on_read
 from .messages import Message, Native, ToolCall, as_calls
 
 
 @attrs.frozen
 class Usage:
-    """Tokens and money spent. Adds with `+`.
-
-    `input_tokens` includes the cached and cache-write tokens, and `output_tokens` the reasoning
-    tokens. `cost` is in US dollars, and `None` where no price is known; a sum adds the known costs.
-    """
+    """Tokens and money spent. Add two with `+`."""
 
     input_tokens: int = 0
+    """The tokens of the request, including those read from or written to a cache."""
     output_tokens: int = 0
+    """The tokens of the reply, including its reasoning."""
     cached_tokens: int = 0
+    """The input tokens that were read from the provider's cache."""
     cost: float | None = None
+    """In US dollars, or `None` if no price is known. A sum adds the costs that are known."""
     cache_write_tokens: int = 0
+    """The input tokens that were written to the provider's cache."""
     reasoning_tokens: int = 0
+    """The output tokens that were spent on reasoning."""
 
     @property
     def total_tokens(self) -> int:
@@ -45,7 +48,7 @@ NO_USAGE = Usage()
 
 # The finish reasons of a reply that is not an answer, though it makes no calls.
 REFUSED = ("content_filter", "refusal")
-CUT_SHORT = (*REFUSED, "length", "cancelled")
+CUT_SHORT = (*REFUSED, "length", "incomplete", "cancelled")
 
 
 class ToolSpec(Protocol):
@@ -57,6 +60,19 @@ class ToolSpec(Protocol):
     def description(self) -> str: ...
     @property
     def parameters(self) -> Mapping[str, Any]: ...
+
+
+@copied_on_read("parameters")
+@attrs.frozen
+class ToolDefinition:
+    """What a model was told about a tool, as `step.request` shows it."""
+
+    id: str
+    """The tool's id."""
+    description: str
+    """What the tool is for."""
+    parameters: Mapping[str, Any]
+    """The JSON Schema of its arguments."""
 
 
 @attrs.frozen
@@ -101,6 +117,7 @@ class ModelRequest:
     """A streaming client passes this a call's id, its name and each piece of its arguments."""
 
 
+@copied_on_read("input", "output")
 @attrs.frozen
 class HostedCall:
     """A call that the provider ran by itself, such as a web search."""
@@ -131,6 +148,7 @@ class Citation:
     """Where that part ends."""
 
 
+@copied_on_read("response_meta")
 @attrs.frozen
 class ModelResponse:
     """A model's reply."""
@@ -142,7 +160,7 @@ class ModelResponse:
     usage: Usage = NO_USAGE
     """What the request cost."""
     finish_reason: str | None = None
-    """`stop`, `tool_calls`, `length`, `content_filter`, `refusal`, or `None` if none was given."""
+    """`stop`, `tool_calls`, `length`, `incomplete`, `content_filter`, `refusal`, or `None`."""
     reasoning: str = ""
     """The model's reasoning, as far as its provider shows it."""
     model: str | None = None
@@ -177,8 +195,15 @@ class ModelClient(Protocol):
     """Anything that can answer a `ModelRequest`."""
 
     async def generate(self, request: ModelRequest, sink: Sink | None, /) -> ModelResponse:
-        """Make one attempt, streaming to `sink` if there is one; the engine does the retrying.
+        """Make one attempt at a request. The engine does the retrying.
 
-        Raises `ModelError`. On cancellation, hangs up before it returns.
+        If it is cancelled, it closes its connection before it lets `trio.Cancelled` through.
+
+        Args:
+            request: What to ask.
+            sink: Gets the reply's text as it arrives. `None` if nobody is reading.
+
+        Raises:
+            ModelError: The request failed.
         """
         ...

@@ -1,90 +1,133 @@
 """The run's state machine: the fold of its journal.
 
 Rules:
-- Nothing changes a `Record` but `apply`, so replaying the journal rebuilds it exactly.
+- Only `apply` changes a `Record`, so replaying the journal rebuilds it exactly.
 - `phase`, which says what happens next, depends on the record alone.
-- Only the last step can be open. Its results join `messages` together, in call order, when the
-  last of them has been told to the model; so `messages` is sendable whenever the phase is "ask".
+- Only the last step can be open. Its results join `messages` together, in call order, once each of
+  its calls is closed. So `messages` can be sent to a model whenever the phase is "ask".
+
+Calls form a tree. A step holds the calls that the model made. A durable call holds the `calls`
+that its tool made, and a sub-agent's call holds a whole `child` record. Every call in the tree
+goes through the same transitions.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, cast
 
 import attrs
-from msgspec import Struct
+from msgspec import UNSET, Struct, field
 from msgspec.structs import replace
 
 from . import journal as j
 from .jsontext import dumps, shorten
 from .messages import Message, ToolCall
-from .model import NO_USAGE, Usage
+from .model import NO_USAGE, ModelResponse, Usage
+from .patches import apply_patch
 
 # What happens next: ask the model, review its reply, run its calls, or take its answer.
 Phase = Literal["ask", "review", "calls", "answer"]
 
+UNDO = "(undo)"  # a call's undo is kept among the calls inside it, under this key
 
-# Structs, like the entries in them, because those are made and copied without running any Python.
+
+# These are structs, like the entries in them, because structs are made and copied in C.
 class CallRecord(Struct, eq=False):
+    """Everything that is known about one call."""
+
     call: ToolCall
-    waits: str | None = None
+    original: ToolCall | None = None  # as it was asked for, if a person has edited it since
+    waits: j.CallWaits | None = None
+    decided: j.Decided | None = None
     permitted: bool = False  # a decision allows one start
+    approved_input: Any = UNSET
     started: j.CallStarted | None = None
+    started_at: float | None = None  # entering a durable tool again does not change this
     ended: j.CallEnded | None = None
-    message: Message | None = None  # the result, once it stands
+    end_order: int = 0  # where `ended` is in the journal of the whole tree
+    closed: bool = False  # its caller has been told how it ended
+    message: Message | None = None  # what the model was told
+    before_start: "CallRecord | None" = None  # for `CallWithdrawn`
+
+    # The rest is for durable calls.
+    calls: "dict[str, CallRecord]" = field(default_factory=dict)
     child: "Record | None" = None
-    before_start: "CallRecord | None" = None
+    advanced: j.CallAdvanced | None = None
+    progress: tuple[tuple[float, Any], ...] = ()  # from before its pauses
+    worked: float = 0
+    undoing: j.CallEnded | None = None
+    undone: bool = False
+    restarts: int = 0
 
     @property
-    def kind(self) -> str | None:
-        """The kind of decision that the call would accept now, if any."""
-        if self.message is not None or self.permitted or self.child is not None:
+    def durable(self) -> bool:
+        """Whether the call has started, and keeps its effects in the calls inside it."""
+        return self.child is not None or (self.started is not None and self.started.durable)
+
+    @property
+    def waits_for(self) -> j.WaitKind | None:
+        if self.waits is None:
             return None
-        return self.waits or ("interrupted" if self.started else None)
+        return "nested" if self.waits.kind == "sub_agent" else self.waits.kind
 
 
 class StepRecord(Struct, eq=False):
+    """One reply of the model, and its calls."""
+
     reply: j.Replied
     position: int  # of the reply, in `Record.messages`
     state: Any  # as it was when the model replied
     agent_id: str
     calls: dict[str, CallRecord]
-    open_calls: int
+    open_count: int
     needs_review: bool
-    held: j.Reviewed | None = None
+    request: dict[str, Any] | None
+    lead_up: tuple[j.RequestFailed | j.Spent, ...]  # the other requests since the step before
+    review: j.Reviewed | None = None
     steers: bool = False  # one of its calls has `next_turn_params`
 
+    @property
+    def held(self) -> j.Reviewed | None:
+        """The review that keeps this reply waiting for a person, if there is one."""
+        return self.review if self.needs_review else None
 
-_MUTABLE = ("journal", "messages", "call_ids", "inbox", "steps", "notes", "spent", "views")
+
+class HandoffRecord(Struct, frozen=True):
+    by: str | None
+    position: int  # the number of messages that came before the new agent's first request
 
 
 class Record:
     """Everything that is known about a run."""
 
     __slots__ = (
-        "active_agent_id", "began", "call_ids", "elapsed", "ended", "inbox", "inherited",
-        "journal", "messages", "notes", "overrides", "owner", "spent", "state", "steps",
-        "unpriced", "views",
+        "active_agent_id", "began", "call_ids", "elapsed", "ended", "forked_from", "handoff",
+        "inherited", "journal", "latest_start", "lead_up", "messages", "notes", "orphanings",
+        "queued", "released", "spent", "state", "step_views", "steps", "unpriced",
     )  # fmt: skip
 
     def __init__(self, began: j.Began, inherited: Sequence[Message] = ()) -> None:
         self.began = began
+        self.latest_start: j.Began | j.Resumed = began
         self.inherited = inherited  # from the earlier runs of a stored conversation
         self.journal: list[j.Entry] = [began]
         self.messages = [*inherited, *began.history]
         self.call_ids = {call.id for message in self.messages for call in message.tool_calls}
-        self.inbox: list[j.InputGiven] = []
+        self.queued: list[j.InputGiven] = []
         self.steps: list[StepRecord] = []
+        self.step_views: list[Any] = []  # a cache, of the steps that can no longer change
+        self.lead_up: tuple[j.RequestFailed | j.Spent, ...] = ()
         self.notes: dict[str, Any] = {}
         self.state = began.state
         self.spent: list[Usage] = []
         self.unpriced = False
-        self.views: list[Any] = []  # a cache of the steps that can no longer change
         self.elapsed = 0.0
         self.ended: j.Ended | None = None
-        self.owner = began.owner
-        self.overrides = began.overrides
+        self.released = False
+        self.orphanings = 0  # owners that have died since the run last made progress
         self.active_agent_id = began.agent_id
+        self.handoff: HandoffRecord | None = None
+        self.forked_from: str | None = None
 
     @classmethod
     def replay(cls, entries: Iterable[j.Entry], inherited: Sequence[Message] = ()) -> "Record":
@@ -102,17 +145,18 @@ class Record:
                 ) from None
         return record
 
-    def fork(self) -> "Record":
-        """A copy to continue, which shares all that can no longer change."""
+    def apply(self, entry: j.Entry) -> None:
+        """Add one fact. Raises `LookupError` if it is about something that never happened."""
+        _apply(self, entry, len(self.journal))
+
+    def copy(self, changing_steps: int = 1) -> "Record":
+        """A copy to continue. It shares all but the last `changing_steps` steps with this one."""
         other = copy.copy(self)
-        for name in _MUTABLE:
+        for name in ("journal", "messages", "call_ids", "queued", "notes", "spent", "step_views"):
             setattr(other, name, getattr(self, name).copy())
-        if self.steps:
-            calls = {
-                call_id: replace(call, child=call.child and call.child.fork())
-                for call_id, call in self.steps[-1].calls.items()
-            }
-            other.steps[-1] = replace(self.steps[-1], calls=calls)
+        other.steps = self.steps[:-changing_steps] + [
+            replace(step, calls=_copy_calls(step.calls)) for step in self.steps[-changing_steps:]
+        ]
         return other
 
     @property
@@ -129,194 +173,331 @@ class Record:
         step = self.steps[-1]
         if step.needs_review:
             return "review"
-        if step.open_calls:
+        if step.open_count:
             return "calls"
-        if self.inbox or len(self.messages) > step.position + 1:
+        if self.queued or len(self.messages) > step.position + 1:
             return "ask"
         return "answer"
+
+    @property
+    def input_index(self) -> int:
+        """Where this run's own messages begin in `messages`."""
+        return len(self.inherited) + len(self.began.history)
+
+    @property
+    def has_input(self) -> bool:
+        """False until the run's first message has passed its guardrails."""
+        return self.began.without_input or len(self.messages) + len(self.queued) > self.input_index
 
     def open_calls(self) -> list[CallRecord]:
         """The last step's calls that have no result yet, in call order."""
         calls = self.steps[-1].calls.values() if self.steps else ()
-        return [call for call in calls if call.message is None]
-
-    def open_tree(self, prefix: str = "") -> Iterator[tuple[str, CallRecord]]:
-        """Every open call, those of sub-agents too, under an id that is unique in the tree."""
-        for call in self.open_calls():
-            yield prefix + call.call.id, call
-            if call.child is not None:
-                yield from call.child.open_tree(f"{prefix}{call.call.id}/")
-
-    def held_step(self) -> StepRecord | None:
-        """The step that a review holds: this run's, or else its first sub-agent's to have one."""
-        for record in (self, *(call.child for _, call in self.open_tree())):
-            if record is not None and record.steps and record.steps[-1].held:
-                return record.steps[-1]
-        return None
-
-    def transcript(self) -> list[Message]:
-        """`messages`, with what waits to join them: results so far, and checked input."""
-        waiting = [entry.message for entry in self.inbox if not entry.unchecked]
-        if self.steps and self.steps[-1].open_calls:
-            waiting[:0] = [call.message for call in self.steps[-1].calls.values() if call.message]
-        return self.messages + waiting
-
-    def apply(self, entry: j.Entry) -> None:
-        """Add one fact. Raises `LookupError` if it is about something that never happened."""
-        _TRANSITIONS[type(entry)](self, entry)
-        self.journal.append(entry)
+        return [call for call in calls if not call.closed]
 
 
-def _open_call(record: Record, call_id: str) -> CallRecord:
-    call = record.steps[-1].calls[call_id]
-    if call.message is not None:
-        raise LookupError("the call has its result")
-    return call
+def _copy_calls(calls: dict[str, CallRecord]) -> dict[str, CallRecord]:
+    # An undo can reach any step of a sub-agent, so all of those are copied.
+    return {
+        key: replace(
+            call,
+            calls=_copy_calls(call.calls),
+            child=call.child and call.child.copy(len(call.child.steps) + 1),
+        )
+        for key, call in calls.items()
+    }
 
 
-def _add_messages(record: Record, messages: Iterable[Message]) -> None:
-    if record.steps and record.steps[-1].open_calls:
-        raise LookupError("calls are still open")
-    record.messages += messages
+def usage_of(entry: j.Entry) -> Usage | None:
+    """What `entry` adds to the run's usage, if anything."""
+    entry = j.innermost(entry)
+    if isinstance(entry, j.Replied) and entry.response.finish_reason != "cancelled":
+        return entry.response.usage
+    return entry.usage if isinstance(entry, j.Spent) else None
 
 
-def _spend(record: Record, entry: j.Replied | j.Spent) -> None:
-    if type(entry) is j.Spent:
-        usage = entry.usage
-    elif type(entry) is j.Replied and entry.response.finish_reason != "cancelled":
-        usage = entry.response.usage
+def _apply(record: Record, entry: j.Entry, order: int) -> None:
+    if transition := _RUN_TRANSITIONS.get(type(entry)):
+        transition(record, entry)
     else:
-        return  # the provider never reported on it
-    record.spent.append(usage)
-    if usage.cost is None:
-        record.unpriced = True
+        _apply_to_step(record, entry, order)
+    if (usage := usage_of(entry)) is not None:
+        record.spent.append(usage)
+        record.unpriced |= usage.cost is None
+    if record.orphanings and _is_progress(j.innermost(entry)):
+        record.orphanings = 0
+    record.journal.append(entry)
+
+
+def _is_progress(entry: j.Entry) -> bool:
+    return isinstance(entry, j.Replied) or (isinstance(entry, j.CallEnded) and entry.told)
+
+
+# Transitions of the run
 
 
 def _resume(record: Record, entry: j.Resumed) -> None:
-    record.ended, record.owner, record.overrides = None, entry.owner, entry.overrides
+    record.orphanings += record.ended is None and not record.released
+    record.ended, record.released, record.latest_start = None, False, entry
 
 
-def _give_input(record: Record, entry: j.InputGiven) -> None:
-    if entry.queued or entry.unchecked:
-        record.inbox.append(entry)
-    else:
-        _add_messages(record, (entry.message,))
-
-
-def _take_input(record: Record, entry: j.InputTaken) -> None:
-    taken = [given.message for given in record.inbox[: entry.count]]
-    _add_messages(record, taken if entry.instead is None else entry.instead)
-    del record.inbox[: entry.count]
-
-
-def _open_step(record: Record, reply: j.Replied) -> None:
-    response, position = reply.response, len(record.messages)
-    message = Message(
-        "assistant", response.text, response.tool_calls, None, False, (), response.native
-    )
-    _add_messages(record, (message,))
-    calls = {}
-    for call in response.tool_calls:
-        calls[call.id] = CallRecord(call)
-        record.call_ids.add(call.id)
-    record.steps.append(
-        StepRecord(
-            reply, position, record.state, record.active_agent_id,
-            calls, len(calls), reply.needs_review,
-        )
-    )  # fmt: skip
-    _spend(record, reply)
-
-
-def _review(record: Record, entry: j.Reviewed) -> None:
-    step = record.steps[-1]
-    step.needs_review = entry.reason is not None
-    step.held = entry if step.needs_review else None
-
-
-def _hold_call(record: Record, entry: j.CallWaits) -> None:
-    call = _open_call(record, entry.call_id)
-    call.waits, call.permitted = entry.kind, False
-
-
-def _decide(record: Record, entry: j.Decided) -> None:
-    call = _open_call(record, entry.call_id)
-    call.waits, call.permitted = None, entry.decision in ("approval", "edit", "rerun")
-    if entry.arguments is not None:
-        # The history shows the call that really ran. No request has carried it yet.
-        call.call = ToolCall(call.call.id, call.call.name, entry.arguments)
-        step = record.steps[-1]
-        record.messages[step.position] = attrs.evolve(
-            record.messages[step.position], tool_calls=[each.call for each in step.calls.values()]
-        )
-
-
-def _start_call(record: Record, entry: j.CallStarted) -> None:
-    call = _open_call(record, entry.call_id)
-    call.before_start = replace(call) if call.started or call.permitted else None
-    call.started, call.ended, call.waits, call.permitted = entry, None, None, False
-
-
-def _withdraw_call(record: Record, entry: j.CallWithdrawn) -> None:
-    call = _open_call(record, entry.call_id)
-    before = call.before_start or CallRecord(call.call)
-    record.steps[-1].calls[entry.call_id] = replace(before, child=call.child)
-
-
-def _end_call(record: Record, entry: j.CallEnded) -> None:
-    call = _open_call(record, entry.call_id)
-    call.ended, call.waits = entry, None
-    if not entry.told:
-        return
-    failed = entry.outcome != "completed"
-    shown = (entry.told_instead or entry.error) if failed else entry.result
-    text = shorten(shown if isinstance(shown, str) else dumps(shown), entry.max_chars)
-    call.message = Message("tool", text, (), entry.call_id, failed, entry.attachments)
-    step = record.steps[-1]
-    step.open_calls -= 1
-    step.steers |= entry.steers
-    if not step.open_calls:
-        record.messages += [call.message for call in step.calls.values() if call.message]
-
-
-def _nest(record: Record, nested: j.Nested) -> None:
-    call, entry = _open_call(record, nested.call_id), nested.entry
-    if call.child is not None:
-        call.child.apply(entry)
-    elif isinstance(entry, j.Began):
-        call.child = Record(entry)
-    else:
-        raise LookupError("the sub-agent has not begun")
-    while isinstance(entry, j.Nested):
-        entry = entry.entry
-    if isinstance(entry, j.Replied | j.Spent):
-        _spend(record, entry)
+def _release(record: Record, entry: j.Released) -> None:
+    record.released, record.elapsed = True, entry.elapsed
 
 
 def _end(record: Record, entry: j.Ended) -> None:
     if entry.answered and not record.steps:
         raise LookupError("an answer needs a reply")
-    record.ended, record.elapsed = entry, entry.elapsed
+    record.ended, record.elapsed, record.orphanings = entry, entry.elapsed, 0
+
+
+def _fork(record: Record, entry: j.Forked) -> None:
+    record.forked_from = entry.run_id
+    for call in record.open_calls():
+        call.waits, call.decided, call.permitted, call.approved_input = None, None, False, UNSET
+        step = record.steps[-1]
+        step.needs_review, step.review = step.reply.needs_review, None
+
+
+def _set_state(record: Record, entry: j.StateSet) -> None:
+    record.state = entry.state
+
+
+def _patch_state(record: Record, entry: j.StatePatched) -> None:
+    record.state = apply_patch(record.state, entry.patch)
+
+
+def _note(record: Record, entry: j.Noted) -> None:
+    record.notes[entry.key] = entry.value
+
+
+def _hand_off(record: Record, entry: j.HandedOff) -> None:
+    record.active_agent_id = entry.agent_id
+    record.handoff = HandoffRecord(entry.by, len(record.messages))
+
+
+def _next_message_id(record: Record) -> str:
+    return f"{record.began.run_id}:{len(record.journal)}"
+
+
+def _add_messages(record: Record, messages: Iterable[Message]) -> None:
+    if record.steps and record.steps[-1].open_count:
+        raise LookupError("calls are still open")
+    record.messages += messages
+
+
+def _give_input(record: Record, entry: j.InputGiven) -> None:
+    if entry.message.id is None:  # format 1 had no ids
+        message = attrs.evolve(entry.message, id=_next_message_id(record), created_at=entry.at)
+        entry = replace(entry, message=message)
+    if entry.queued or entry.unchecked:
+        record.queued.append(entry)
+    else:
+        _add_messages(record, (entry.message,))
+
+
+def _take_input(record: Record, entry: j.InputTaken) -> None:
+    taken = [given.message for given in record.queued[: entry.count]]
+    _add_messages(record, taken if entry.instead is None else entry.instead)
+    del record.queued[: entry.count]
+
+
+def _refuse_input(record: Record, entry: j.InputRefused) -> None:
+    del record.queued[entry.position]
+
+
+def _note_request(record: Record, entry: j.RequestFailed | j.Spent) -> None:
+    if entry.at is not None:
+        record.lead_up += (entry,)
+
+
+def _open_step(record: Record, reply: j.Replied) -> None:
+    response, request = reply.response, reply.request
+    if isinstance(request, list):
+        request = cast(dict[str, Any], apply_patch(record.steps[-1].request, request))
+    step = StepRecord(
+        reply,
+        position=len(record.messages),
+        state=record.state,
+        agent_id=record.active_agent_id,
+        calls={call.id: CallRecord(call) for call in response.tool_calls},
+        open_count=len(response.tool_calls),
+        needs_review=reply.needs_review,
+        request=request,
+        lead_up=record.lead_up,
+    )
+    message = Message(
+        "assistant",
+        response.text,
+        response.tool_calls,
+        native=response.native,
+        id=_next_message_id(record),
+        created_at=reply.at,
+    )
+    _add_messages(record, (message,))
+    record.call_ids.update(step.calls)
+    record.steps.append(step)
+    record.lead_up = ()
+
+
+def _open_step_without_model(record: Record, entry: j.CallRequested) -> None:
+    response = ModelResponse(tool_calls=[entry.call])
+    _open_step(record, j.Replied(response, entry.at, entry.at, attempts=0))
+
+
+def _review(record: Record, entry: j.Reviewed) -> None:
+    step = record.steps[-1]
+    step.review, step.needs_review = entry, entry.reason is not None
 
 
 # `Began` is not here: it makes a record, and can never be applied to one.
-_TRANSITIONS: dict[type[j.Entry], Callable[[Record, Any], object]] = {
+_RUN_TRANSITIONS: dict[type[j.Entry], Callable[[Record, Any], None]] = {
     j.Resumed: _resume,
+    j.Released: _release,
+    j.Ended: _end,
+    j.Forked: _fork,
+    j.StateSet: _set_state,
+    j.StatePatched: _patch_state,
+    j.Noted: _note,
+    j.HandedOff: _hand_off,
     j.InputGiven: _give_input,
     j.InputTaken: _take_input,
-    j.InputRefused: lambda record, entry: record.inbox.pop(entry.position),
-    j.RequestFailed: lambda record, entry: None,
+    j.InputRefused: _refuse_input,
+    j.RequestFailed: _note_request,
+    j.Spent: _note_request,
     j.Replied: _open_step,
-    j.Spent: _spend,
+    j.CallRequested: _open_step_without_model,
     j.Reviewed: _review,
-    j.CallWaits: _hold_call,
+}
+
+
+# Transitions of calls
+
+
+def _apply_to_step(record: Record, entry: Any, order: int) -> None:
+    """Apply an entry about one of the model's calls, and keep the messages in line with it."""
+    if isinstance(entry, j.Began):
+        raise LookupError("the run has begun already")
+    step = record.steps[-1]
+    if entry.call_id not in step.calls:  # an undo can be for a call of an earlier step
+        step = next((each for each in record.steps if entry.call_id in each.calls), step)
+    call = _apply_to_call(step.calls, entry, order)
+    if isinstance(entry, j.CallEnded) and entry.told:
+        _give_result_to_model(record, step, call, entry)
+    elif isinstance(entry, j.Decided) and entry.arguments is not None:
+        # The history shows the edited call, which is the one that runs. No request has had it yet.
+        calls = [each.call for each in step.calls.values()]
+        message = record.messages[step.position]
+        record.messages[step.position] = attrs.evolve(message, tool_calls=calls)
+
+
+def _give_result_to_model(
+    record: Record, step: StepRecord, call: CallRecord, entry: j.CallEnded
+) -> None:
+    failed = entry.outcome != "completed"
+    shown = (entry.told_instead or entry.error) if failed else entry.result
+    call.message = Message(
+        "tool",
+        shorten(shown if isinstance(shown, str) else dumps(shown), entry.max_chars),
+        tool_call_id=entry.call_id,
+        is_error=failed,
+        attachments=entry.attachments,
+        id=_next_message_id(record),
+        created_at=entry.at,
+        pinned=entry.pinned,
+    )
+    step.open_count -= 1
+    step.steers |= entry.steers
+    if entry.hands_to is not None:
+        record.active_agent_id = entry.hands_to
+        record.handoff = HandoffRecord(step.agent_id, step.position + 1 + len(step.calls))
+    if not step.open_count:
+        record.messages += [each.message for each in step.calls.values() if each.message]
+
+
+def _apply_to_call(calls: dict[str, CallRecord], entry: j.CallEntry, order: int) -> CallRecord:
+    if isinstance(entry, j.CallRequested):
+        if entry.call.id in calls:
+            raise LookupError("the call has been requested already")
+        call = calls[entry.call.id] = CallRecord(entry.call)
+        return call
+    call = calls[entry.call_id]
+    if isinstance(entry, j.Within):
+        _apply_to_call(call.calls, entry.entry, order)
+    elif isinstance(entry, j.Nested):
+        _apply_to_child(call, entry.entry, order)
+    elif call.closed:
+        raise LookupError("the call has its result")
+    else:
+        _CALL_TRANSITIONS[type(entry)](call, entry)
+        if isinstance(entry, j.CallEnded):
+            call.end_order = order
+    return call
+
+
+def _apply_to_child(call: CallRecord, entry: j.Entry, order: int) -> None:
+    if call.child is not None:
+        _apply(call.child, entry, order)
+    elif isinstance(entry, j.Began) and not call.closed:
+        call.child = Record(entry)
+    else:
+        raise LookupError("the sub-agent has not begun")
+
+
+def _wait(call: CallRecord, entry: j.CallWaits) -> None:
+    call.waits, call.permitted = entry, False
+    call.worked += entry.worked
+    call.progress += entry.progress
+
+
+def _decide(call: CallRecord, entry: j.Decided) -> None:
+    if entry.decision == "approval" and call.waits is not None:
+        call.approved_input = call.waits.input
+    elif entry.arguments is not None:
+        call.original = call.original or call.call
+        call.call = ToolCall(call.call.id, call.call.name, entry.arguments)
+        call.approved_input = entry.input
+    elif entry.decision == "rerun" and call.durable and call.ended is not None:
+        # It starts again from nothing, where entering it again would go on from its last call.
+        call.calls, call.child, call.advanced, call.progress = {}, None, None, ()
+        call.undone, call.restarts = False, call.restarts + 1
+    call.decided, call.waits = entry, None
+    call.permitted = entry.decision in ("approval", "edit", "rerun")
+
+
+def _start(call: CallRecord, entry: j.CallStarted) -> None:
+    call.before_start = replace(call, before_start=None)
+    if call.started_at is None or not entry.durable or call.permitted:
+        call.started_at = entry.at
+    call.started, call.ended, call.waits, call.permitted = entry, None, None, False
+
+
+def _withdraw(call: CallRecord, _entry: j.CallWithdrawn) -> None:
+    if (before := call.before_start) is None:
+        raise LookupError("the call has not started")
+    call.started, call.started_at, call.ended = before.started, before.started_at, before.ended
+    call.waits, call.permitted, call.before_start = before.waits, before.permitted, None
+
+
+def _advance(call: CallRecord, entry: j.CallAdvanced) -> None:
+    call.advanced = entry
+
+
+def _begin_undo(call: CallRecord, entry: j.UndoBegan) -> None:
+    call.undoing, call.waits = entry.ending, None
+
+
+def _end_call(call: CallRecord, entry: j.CallEnded) -> None:
+    call.ended, call.closed, call.waits, call.before_start = entry, entry.told, None, None
+    call.undone |= call.undoing is not None
+    call.undoing, call.worked = None, 0
+
+
+_CALL_TRANSITIONS: dict[type[j.Entry], Callable[[CallRecord, Any], None]] = {
+    j.CallWaits: _wait,
     j.Decided: _decide,
-    j.CallStarted: _start_call,
-    j.CallWithdrawn: _withdraw_call,
+    j.CallStarted: _start,
+    j.CallWithdrawn: _withdraw,
+    j.CallAdvanced: _advance,
+    j.UndoBegan: _begin_undo,
     j.CallEnded: _end_call,
-    j.StateSet: lambda record, entry: setattr(record, "state", entry.state),
-    j.Noted: lambda record, entry: record.notes.update({entry.key: entry.value}),
-    j.HandedOff: lambda record, entry: setattr(record, "active_agent_id", entry.agent_id),
-    j.Nested: _nest,
-    j.Ended: _end,
 }

@@ -1,24 +1,23 @@
-"""`Run`: what an application sees of a record."""
+"""`Run`, which is what an application sees of a record, and the error that carries one."""
 
 import enum
 import functools
-from typing import TYPE_CHECKING, Any, Generic
+from typing import Any, Generic
 
+import attrs
 import msgspec
+from msgspec import UNSET
 from typing_extensions import TypeVar
 
-from . import journal as j
-from .custody import Custody, Lineage
-from .errors import AgentError
+from . import journal as j, tree
+from .copies import copy_json
 from .items import Item, OutputItem, reply_items, result_items
-from .jsontext import dumps, loads
+from .jsontext import dumps
 from .messages import Message
 from .model import Usage
+from .pauses import Pause, view_pause
 from .record import Record
-from .steps import Pause, Step, view_pause, view_steps
-
-if TYPE_CHECKING:
-    from .store import Store
+from .steps import Step, view_steps
 
 Output_co = TypeVar("Output_co", covariant=True, default=Any)
 
@@ -27,50 +26,70 @@ class RunStatus(enum.StrEnum):
     """Where a run stands. Each member equals its string."""
 
     RUNNING = "running"
+    """Seen only in a store: the run's owner is at work, or has gone."""
     WAITING_FOR_HUMAN = "waiting_for_human"
+    """The run needs a person's decision; see `run.pause`."""
+    WAITING = "waiting"
+    """The run waits only for time or for deliveries; see `run.wake_at`."""
     COMPLETED = "completed"
+    """The run has its answer."""
     STOPPED = "stopped"
+    """See `run.stop_reason`."""
     FAILED = "failed"
+    """See `run.error`."""
     CANCELLED = "cancelled"
+    """The run was cancelled, and its cleanup is done."""
+
+
+@attrs.define(eq=False)
+class Snapshot:
+    """What the library knows about a `Run`, beyond what the `Run` shows."""
+
+    record: Record
+    stored: bool = False  # the run belongs to a store, even if this copy does not know which
+    store: Any = None
+    saved: int = 0  # how many of its entries are known to be in `store`
+    # A store decides which of two continuations wins. These decide for a run that has no store.
+    continued: bool = False
+    successor: "Run[Any] | None" = None
 
 
 class _Document(msgspec.Struct, omit_defaults=True):
     format: int
     journal: list[j.Entry]
     inherited: tuple[Message, ...] = ()
+    stored: bool = False
 
 
+@attrs.frozen(eq=False, repr=False, slots=False)
 class Run(Generic[Output_co]):
     """A run as it stood when it was returned or loaded. It never changes.
 
-    Continuing a run gives a new `Run` with the same `id`.
+    Continuing a run gives a new `Run` with the same `id`. Runs come from an `Agent`, a store or
+    `from_json`: do not construct one yourself.
     """
 
-    def __init__(
-        self,
-        record: Record,
-        output: Any = msgspec.UNSET,
-        custody: Custody | None = None,
-        store: "Store | None" = None,
-        saved: int = 0,
-    ) -> None:
-        self._record = record
-        self._output = output
-        self._custody = custody or Custody(Lineage(record), record)
-        self._store = store
-        self._saved = saved  # how many of its entries are known to be in that store
+    _snapshot: Snapshot
+    _output: Any = UNSET  # the typed output, which the journal has only as JSON
 
     def __repr__(self) -> str:
         return f"<Run {self.id} of {self.agent_id}: {self.status}, {len(self._record.steps)} steps>"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Run) and self._record.journal == other._record.journal
+        return isinstance(other, Run) and self._facts() == other._facts()
 
     def __hash__(self) -> int:
         return hash(self.id)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Run.from_json, (self.to_json(),)
+        return Run.from_json, (self.to_json(requests=True),)
+
+    @property
+    def _record(self) -> Record:
+        return self._snapshot.record
+
+    def _facts(self) -> list[j.Entry]:
+        return list(map(j.without_request, self._record.journal))
 
     @property
     def id(self) -> str:
@@ -84,7 +103,7 @@ class Run(Generic[Output_co]):
 
     @property
     def active_agent_id(self) -> str:
-        """The agent that has the conversation, which a handoff changes."""
+        """The agent that has the conversation. A handoff changes it."""
         return self._record.active_agent_id
 
     @property
@@ -93,9 +112,14 @@ class Run(Generic[Output_co]):
         return self._record.began.conversation
 
     @property
+    def forked_from(self) -> str | None:
+        """The id of the run that `agent.fork` made this one from."""
+        return self._record.forked_from
+
+    @property
     def status(self) -> RunStatus:
-        """`running` is seen only on a stored run whose owner is at work, or was killed."""
-        return RunStatus(self._record.ended.status) if self._record.ended else RunStatus.RUNNING
+        """Where the run stands."""
+        return status_of(self._record)
 
     @property
     def output(self) -> Output_co | None:
@@ -106,8 +130,8 @@ class Run(Generic[Output_co]):
         ended, output = self._record.ended, self._output
         if ended is None or not ended.answered:
             return None
-        if output is msgspec.UNSET:
-            output = self.text if ended.output is msgspec.UNSET else ended.output
+        if output is UNSET:
+            output = self.text if ended.output is UNSET else copy_json(ended.output)
         return output  # type: ignore[no-any-return]
 
     @property
@@ -118,7 +142,7 @@ class Run(Generic[Output_co]):
     @functools.cached_property
     def messages(self) -> tuple[Message, ...]:
         """The conversation, history included. Pass it as the next run's `history`."""
-        return tuple(self._record.transcript())
+        return tuple(tree.transcript(self._record))
 
     @functools.cached_property
     def steps(self) -> tuple[Step, ...]:
@@ -139,27 +163,53 @@ class Run(Generic[Output_co]):
 
     @property
     def usage(self) -> Usage:
-        """The total over all steps and continuations, sub-agents included."""
+        """The total over all steps and continuations, including sub-agents and runs in tools."""
         return self._record.usage
 
-    @functools.cached_property
-    def state(self) -> Any:
-        """The application's JSON state, as the tools left it."""
-        return loads(dumps(self._record.state))
+    @property
+    def cost_is_known(self) -> bool:
+        """False if any request had no price, so that `usage.cost` is less than the true cost."""
+        return not self._record.unpriced
 
-    @functools.cached_property
+    @property
+    def state(self) -> Any:
+        """A copy of the application's JSON state, as the tools left it."""
+        return copy_json(self._record.state)
+
+    @property
     def metadata(self) -> dict[str, Any]:
-        """The `metadata` that the run began with."""
-        return dict(loads(dumps(self._record.began.metadata or {})))
+        """A copy of the `metadata` that the run began with."""
+        return dict(copy_json(self._record.began.metadata or {}))
 
     @functools.cached_property
     def pause(self) -> Pause | None:
-        """What the run waits for, if it is `waiting_for_human`."""
-        return view_pause(self._record) if self.status == "waiting_for_human" else None
+        """What the run waits for, if it is `waiting_for_human` or `waiting`."""
+        return view_pause(self._record) if self.status in PAUSED else None
+
+    @property
+    def wake_at(self) -> float | None:
+        """When a paused run is next due, in seconds since the epoch, if it has a deadline."""
+        return tree.wake_time(self._record) if self.status in PAUSED else None
+
+    @property
+    def started_at(self) -> float:
+        """When the run began, in seconds since the epoch."""
+        return self._record.began.at
+
+    @property
+    def ended_at(self) -> float | None:
+        """When the run or its latest continuation ended. `None` while it is `running`."""
+        return self._record.ended.at if self._record.ended else None
+
+    @property
+    def crashes(self) -> int:
+        """How many owners have died since the run last made progress, if it is orphaned now."""
+        record = self._record
+        return record.orphanings + (record.ended is None and not record.released)
 
     @property
     def stop_reason(self) -> str | None:
-        """Why the run is `stopped`."""
+        """Why the run is `stopped`, or the reason that was given for cancelling it."""
         return self._record.ended.reason if self._record.ended else None
 
     @property
@@ -167,8 +217,18 @@ class Run(Generic[Output_co]):
         """The type and message of the error that the run `failed` with."""
         return self._record.ended.error if self._record.ended else None
 
+    @property
+    def error_details(self) -> dict[str, Any]:
+        """If a request failed the run: its `status`, `request_id`, `provider`, `model` and
+        `diagnostics`. Otherwise it is empty."""
+        return dict(copy_json((self._record.ended and self._record.ended.details) or {}))
+
     def require_output(self) -> Output_co:
-        """Return `output`. Raises `AgentError` unless the run completed."""
+        """Return `output`.
+
+        Raises:
+            AgentError: The run has not completed.
+        """
         if self.status != "completed":
             why = self.error or self.stop_reason or (self.pause and self.pause.reason)
             error = AgentError(
@@ -178,13 +238,26 @@ class Run(Generic[Output_co]):
             raise error
         return self.output  # type: ignore[return-value]
 
-    def to_json(self) -> str:
-        """The whole run as versioned JSON, for `from_json` in any process or later release."""
-        return dumps(_Document(j.FORMAT, self._record.journal, tuple(self._record.inherited)))
+    def to_json(self, *, requests: bool = False) -> str:
+        """The whole run as versioned JSON, for `from_json` in any process or later release.
+
+        Args:
+            requests: Whether to include each `step.request`, with its instructions and tools.
+        """
+        journal = self._record.journal if requests else self._facts()
+        inherited = tuple(self._record.inherited)
+        return dumps(_Document(j.FORMAT, journal, inherited, self._snapshot.stored))
 
     @staticmethod
     def from_json(text: str | bytes) -> "Run[Any]":
-        """Read what `to_json` wrote. Raises `ValueError` if it is damaged or of a newer format."""
+        """Read a run back.
+
+        Args:
+            text: What `to_json` gave.
+
+        Raises:
+            ValueError: The text is damaged, or was written by a newer release.
+        """
         if not isinstance(text, str | bytes):
             raise TypeError(f"from_json takes the text from to_json, not {type(text).__name__}")
         if isinstance(text, str):
@@ -192,4 +265,40 @@ class Run(Generic[Output_co]):
         text = text.removeprefix(b"\xef\xbb\xbf")  # the byte order mark that some editors add
         j.check_format(text)
         document: _Document = j.decode(text, _Document)
-        return Run(Record.replay(document.journal, document.inherited))
+        record = Record.replay(document.journal, document.inherited)
+        return Run(Snapshot(record, stored=document.stored))
+
+
+PAUSED = (RunStatus.WAITING_FOR_HUMAN, RunStatus.WAITING)
+
+
+def status_of(record: Record) -> RunStatus:
+    return RunStatus(record.ended.status) if record.ended else RunStatus.RUNNING
+
+
+def snapshot_of(run: Run[Any]) -> Snapshot:
+    """The one way for the rest of the library to see inside a `Run`."""
+    return run._snapshot
+
+
+def stored_run(record: Record, store: Any, saved: int, output: Any = UNSET) -> Run[Any]:
+    """A `Run` whose first `saved` entries are in `store`."""
+    return Run(Snapshot(record, stored=True, store=store, saved=saved), output)
+
+
+def with_output(run: Run[Any], output: Any) -> Run[Any]:
+    return Run(snapshot_of(run), output)
+
+
+class AgentError(Exception):
+    """A run failed, or could not begin."""
+
+    run: Run[Any] = None  # type: ignore[assignment]  # so that handlers need not check for None
+    """The run as it ended, which can be continued. `None` if the error came before the run."""
+    others: tuple["AgentError", ...] = ()
+    """The further failures of the same turn, in call order."""
+
+    @property
+    def has_run(self) -> bool:
+        """Whether `run` is set."""
+        return self.run is not None

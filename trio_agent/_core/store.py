@@ -4,75 +4,33 @@ A store keeps each run's journal as opaque entries, and decides who may append t
 """
 
 import builtins
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+import contextlib
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Protocol, TypeVar
 
-import attrs
+import trio
 
-from .loading import open_run
-from .run import Run, RunStatus
+from . import journal as j
+from .commits import CancelRequest, Commit, Delivery, RunSummary, StoredJournal, next_commit
+from .errors import RunConflictError, StoreError, describe
+from .jsontext import deeper_than, encode, loads, valid_text
+from .loading import fold, open_run
+from .record import Record
+from .run import Run
+from .sources import current_sources
+from .tree import owes_undos
 
+T = TypeVar("T")
 
-@attrs.frozen
-class Commit:
-    """An atomic append to one run's journal, which must hold exactly `position` entries.
-
-    - At `position` 0 it creates the run, with `agent_id`, `metadata` and `conversation`. In a
-      conversation, the latest run must be `after` (its id and journal length; `None` for no run
-      yet), and must not be held.
-    - With `claim`, it takes over a run that is not held, or is held by `replaces`. A run of a
-      conversation must be that conversation's latest.
-    - Otherwise the run must be held by `owner`.
-
-    A run is *held* from a commit whose `status` is `running` until its lease lapses or a commit
-    has another status. Every commit renews the lease, one with no `entries` too.
-    """
-
-    run_id: str
-    owner: str
-    position: int
-    entries: Sequence[bytes]
-    status: RunStatus
-    agent_id: str = ""
-    metadata: Mapping[str, Any] | None = None
-    conversation: str | None = None
-    after: tuple[str, int] | None = None
-    claim: bool = False
-    replaces: str | None = None
-
-
-@attrs.frozen
-class StoredJournal:
-    """A run's entries, each a JSON object in UTF-8, and whether a live owner holds the run."""
-
-    run_id: str
-    entries: Sequence[bytes]
-    held: bool
-
-
-@attrs.frozen
-class RunSummary:
-    """A row of `store.list`. The times are in seconds since the epoch, by the store's clock.
-
-    `number` is higher for a newer run; it is where the next page starts.
-    """
-
-    id: str
-    agent_id: str
-    status: RunStatus
-    metadata: dict[str, Any]
-    conversation: str | None
-    created_at: float
-    updated_at: float
-    orphaned: bool
-    number: int
+_MAX_DEPTH = 200  # the same as for a tool's result, since the value becomes one
 
 
 class Store(Protocol):
-    """Where runs are kept. Subclass this to get `load`.
+    """Where runs are kept. Subclass this to get `load`, `deliver` and `cancel`.
 
-    Every method may raise `StoreError`, and is a checkpoint. A cancelled one returns at once; if
-    it was a write, that is applied either whole or not at all.
+    Every method is a checkpoint, and may raise `StoreError`. A cancelled method returns at once.
+    If it was a write, that is applied either whole or not at all.
     """
 
     lease: float
@@ -93,21 +51,47 @@ class Store(Protocol):
         """The whole journal of each run of a conversation, oldest first."""
         ...
 
+    async def post(self, run_id: str, mail: Delivery | CancelRequest) -> bool:
+        """Keep `mail` for a run, whoever holds it. Applications call `deliver` and `cancel`.
+
+        Returns:
+            False, with nothing changed, if the run already has a delivery of that name or a
+            request to cancel it.
+
+        Raises:
+            ValueError: There is no such run.
+            RunConflictError: The run's latest commit said that it is `over`.
+        """
+        ...
+
     async def list(
         self,
         *,
         status: str | None = None,
         agent_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        conversation: str | None = None,
+        updated_before: float | None = None,
         orphaned: bool | None = None,
+        due_by: float | None = None,
         limit: int | None = None,
         after: RunSummary | None = None,
     ) -> builtins.list[RunSummary]:
-        """The runs that match every filter, newest first: all of them, or a page of `limit`.
+        """The runs that match every filter, newest first.
 
-        `after` is the last page's last row. A run matches `metadata` if it has each of its keys,
-        with an equal JSON value. A run is orphaned if it is `running` and its lease has lapsed.
-        Raises `ValueError` for an unknown status or a negative limit.
+        Args:
+            status: Runs with this status.
+            agent_id: Runs that this agent began.
+            metadata: Runs that have each of these keys, with an equal JSON value.
+            conversation: The runs of this conversation.
+            updated_before: Runs last committed before this time, in seconds since the epoch.
+            orphaned: Runs that are, or are not, `running` with a lapsed lease.
+            due_by: Runs that nobody holds, and whose `due_at` is no later than this time.
+            limit: The most runs to give. By default, all of them.
+            after: The last row of the page before.
+
+        Raises:
+            ValueError: The status is unknown, or the limit is negative.
         """
         ...
 
@@ -119,3 +103,95 @@ class Store(Protocol):
         """The run as it stands now, or `None` if there is no such run."""
         stored = await self.read(run_id)
         return None if stored is None else await open_run(self, stored)
+
+    async def deliver(self, run_id: str, name: str, value: Any = None) -> bool:
+        """Give `value` to the run's `context.wait_for(name)`, even if it is not waiting yet.
+
+        This needs no agent. `recover_runs` continues the run, or you can do that yourself.
+
+        Args:
+            run_id: The run.
+            name: The name that its tool waits for.
+            value: Any JSON value.
+
+        Returns:
+            False if the run already has a delivery of that name. The first one stands.
+
+        Raises:
+            ValueError: There is no such run, or the value is not JSON.
+            RunConflictError: The run has completed, or was cancelled or superseded.
+        """
+        check_name("name", name)
+        try:
+            text = encode(plain := loads(json.dumps(value, allow_nan=False)))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"the value delivered as {name!r} must be JSON: {error}") from None
+        if deeper_than(_MAX_DEPTH, plain, text):
+            raise ValueError(f"the value delivered as {name!r} nests over {_MAX_DEPTH} levels")
+        return await self.post(run_id, Delivery(name, text, current_sources().now()))
+
+    async def cancel(self, run_id: str, reason: str | None = None) -> None:
+        """Cancel a run from any process.
+
+        An owner sees the request by its next renewal of the lease. A run that nobody holds is
+        cancelled now, unless it has calls to undo: then it becomes due, and whoever continues it
+        undoes them and saves it as `cancelled`.
+
+        Args:
+            run_id: The run.
+            reason: Becomes the run's `stop_reason`.
+
+        Raises:
+            ValueError: There is no such run.
+            RunConflictError: The run has completed, or was cancelled or superseded.
+        """
+        await self.post(run_id, CancelRequest(reason and check_name("reason", reason)))
+        stored = await self.read(run_id)
+        if stored is None or stored.held or stored.cancel_request is None:
+            return
+        record = await fold(stored)
+        completed = record.ended is not None and record.ended.status == "completed"
+        if not completed and not any(map(owes_undos, record.open_calls())):
+            with contextlib.suppress(RunConflictError):  # its new owner will see the request
+                await end_run(self, record, "cancelled", reason=stored.cancel_request.reason)
+
+
+def check_name(what: str, value: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a string, not {type(value).__name__}")
+    if not value or valid_text(value) != value:
+        raise ValueError(f"{what} must be valid text and not empty, not {value!r}")
+    return value
+
+
+async def end_run(
+    store: Store,
+    record: Record,
+    status: j.Ending,
+    *,
+    reason: str | None = None,
+    error: str | None = None,
+) -> None:
+    """End a stored run that nobody holds, without running anything.
+
+    Raises `RunConflictError` if the run has changed since `record` was read.
+    """
+    ended = record.copy()
+    ended.apply(j.Ended(status, current_sources().now(), record.elapsed, reason, error))
+    await use_store(store, store.commit, next_commit(ended, len(record.journal), claim=True))
+
+
+async def use_store(store: Store, operation: Callable[..., Awaitable[T]], *args: Any) -> T:
+    """Run one operation within the store's time limit. Any failure becomes a `StoreError`."""
+    try:
+        with trio.move_on_after(store.timeout):
+            return await operation(*args)
+    except (StoreError, RunConflictError):
+        raise
+    except Exception as error:
+        raise StoreError(f"the store failed: {describe(error)}") from error
+    raise too_slow(store)
+
+
+def too_slow(store: Store) -> StoreError:
+    return StoreError(f"the store did not answer within its timeout of {store.timeout:g} s")

@@ -1,1 +1,1 @@
-"""The agent, its loop, the turn, the model request and the stream."""
+"""The agent, its loop and its turns. docs/architecture.md follows one run through these files."""

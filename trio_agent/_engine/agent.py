@@ -1,58 +1,92 @@
 """`Agent`: the public face of the engine."""
 
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, TypeVar, Unpack, overload
 
+import attrs
 import trio
+from msgspec import UNSET
 
+from .._core.copies import copy_json
+from .._core.errors import ToolError
 from .._core.messages import Message
 from .._core.model import ModelClient
-from .._core.run import Output_co, Run
-from .._core.store import Store
-from .._tools.definition import RunningOptions, Tool
-from .answering import read_output
-from .config import AgentConfig, AgentOptions, CommonOptions
-from .lifecycle import execute
+from .._core.run import Output_co, Run, snapshot_of, with_output
+from .._core.sources import current_sources
+from .._core.store import Store, check_name, use_store
+from .._schema.schema import Invalid
+from .._tools.callbacks import show_options
+from .._tools.checks import check_options, check_type
+from .._tools.definition import SubAgentOptions, Tool, new_tool
+from .answer import invalid_answer, parse_output
+from .control import OnCancel
+from .fork import fork
+from .keywords import AgentOptions, CommonOptions
 from .listener import OnEvent
-from .log import use_store
-from .opening import begin, resume
+from .options import OPTIONS, Options, find_agent
+from .overrides import saved_options
+from .start import begin, resume
 from .stream import Stream, open_stream
-from .subagents import PARAMETERS, SubAgent
+from .teams import PARAMETERS, SubAgent
 
 T = TypeVar("T")
 
+_OUTPUT_OPTIONS = ("parse_output", "output_schema", "validate_output")
 
-class _CallOptions(AgentOptions, total=False):
+
+class _EveryRunOptions(AgentOptions, total=False):
     deps: Any
+    """Live objects for tools and callbacks. They are never stored."""
     store: Store | None
+    """Where the run is saved."""
     on_event: OnEvent | None
+    """A plain or async function that gets each event."""
+    on_cancel: OnCancel
+    """What a cancellation of the code around the run means."""
 
 
-class RunOptions(_CallOptions, total=False):
-    """The keyword arguments of `run` and `stream`."""
+class RunOptions(_EveryRunOptions, total=False):
+    """The keyword arguments of `run` and `stream`. Any option of `Agent` can be given too."""
 
     state: Any
+    """JSON that tools can read and change. It is saved with the run."""
     history: Iterable[Message]
+    """An earlier `run.messages`."""
     run_id: str | None
+    """The run's id. By default it is random."""
     metadata: Mapping[str, Any] | None
+    """JSON that is saved with the run, and that `store.list` can filter by."""
     conversation: str | None
+    """The stored conversation to continue, in place of `history`."""
+    keep_state: bool
+    """Start from the state that the conversation's last run left, if there is one."""
+    keep_agent: bool
+    """Start with the agent that the conversation was last handed to."""
 
 
-class ContinueOptions(_CallOptions, total=False):
+class ContinueOptions(_EveryRunOptions, total=False):
     """The keyword arguments of `continue_run` and `continue_stream`."""
 
     approvals: Iterable[str] | None
+    """The ids of calls to approve, and of held replies to accept."""
     rejections: Mapping[str, str | None] | Iterable[str] | None
+    """The ids of calls or held replies to reject, each with a reason for the model if you like."""
     edits: Mapping[str, Any] | None
+    """New arguments for calls that wait for approval. An edited call is approved."""
     tool_outputs: Mapping[str, Any] | None
+    """The results of calls that the application did itself."""
     reruns: Iterable[str] | None
+    """The ids of interrupted calls to run again."""
     human_input: object
+    """A user's message. It refuses held replies, and skips calls that are only queued."""
     by: str | None
+    """Who decided."""
 
 
-class Agent(AgentConfig, Generic[Output_co]):
+class Agent(Options, Generic[Output_co]):
     """Instructions, tools and limits. Make one with `create_agent`.
 
     It is frozen, and safe to share between concurrent runs. Its options can be read as
@@ -63,19 +97,53 @@ class Agent(AgentConfig, Generic[Output_co]):
 
     @trio.lowlevel.enable_ki_protection
     async def run(
-        self, input: object, *, client: ModelClient, **options: Unpack[RunOptions]
+        self, input: object = None, *, client: ModelClient, **options: Unpack[RunOptions]
     ) -> Run[Output_co]:
         """Run until there is an answer, a pause or a stop.
 
-        `input` is text, an `Image`, a `File`, a list of those, or any JSON value. `deps` are live
-        objects for the tools; `state` and `metadata` are JSON, and are saved with the run.
-        `history` is an earlier `run.messages`; with a `store`, `conversation` names a stored
-        one instead. `on_event` gets each event. Any agent option can be given for this call alone.
+        If this is cancelled, the tools are cleaned up, the run is saved and its last event is
+        sent. Then `trio.Cancelled` goes on.
 
-        Raises one `AgentError`, whose `run` can be continued. On cancellation the tools are
-        cleaned up, the run is saved and its last event is sent before `trio.Cancelled` goes on.
+        Args:
+            input: Text, an `Image`, a `File`, a list of those, or any JSON value. Leave it out to
+                answer the last message of `history`.
+            client: The model.
+            **options: See `RunOptions`. An option of the agent that is given here holds for this
+                run and its continuations.
+
+        Raises:
+            AgentError: The run failed. The error's `run` can be continued.
+            RunConflictError: The run's id exists, or its conversation is busy.
         """
-        return await execute(await begin(self, input, client, **options))
+        return await (await begin(self, input, {"client": client, **options})).run()
+
+    def run_sync(
+        self,
+        input: object = None,
+        *,
+        client: ModelClient | AbstractAsyncContextManager[ModelClient],
+        **options: Unpack[RunOptions],
+    ) -> Run[Output_co]:
+        """`run`, for a script that has no event loop. Ctrl-C cancels the run.
+
+        Args:
+            input: As for `run`.
+            client: A client, or what `open_client(...)` returns, which is opened and closed here.
+            **options: As for `run`.
+
+        Raises:
+            AgentError: The run failed.
+            RuntimeError: This thread is running Trio already.
+        """
+        if trio.lowlevel.in_trio_run():
+            raise RuntimeError("run_sync is for plain code: under Trio, use `await agent.run(...)`")
+
+        async def main() -> Run[Output_co]:
+            opening: Any = contextlib.nullcontext(client) if hasattr(client, "generate") else client
+            async with opening as opened:
+                return await self.run(input, client=opened, **options)
+
+        return trio.run(main)
 
     @trio.lowlevel.enable_ki_protection
     async def continue_run(
@@ -83,56 +151,128 @@ class Agent(AgentConfig, Generic[Output_co]):
     ) -> Run[Output_co]:
         """Continue a run that paused, stopped, failed, was cancelled, or whose process died.
 
-        `approvals`, `rejections`, `edits`, `tool_outputs` and `reruns` decide pending calls by
-        id; those left out stay pending. `human_input` adds a user's message, and `by` records
-        who decided.
+        What you leave undecided stays pending. A `waiting` run that is not due is given back as
+        it is. Once it is under way, this behaves as `run` does.
 
-        Raises `ValueError` or `SchemaValidationError` for a wrong decision, and changes nothing.
-        Raises `RunConflictError` if the run has completed or someone else continued it first.
-        After that it behaves as `run` does.
+        Args:
+            run: The run, or with `store=` its id.
+            client: The model.
+            **options: See `ContinueOptions`.
+
+        Raises:
+            ValueError: A decision is wrong, or an option that the run was started with is
+                missing. Nothing has changed.
+            GuardrailError: `human_input` was refused. Nothing has changed.
+            RunConflictError: The run has completed, or someone else continued it first.
+            AgentError: The run failed.
         """
-        return await execute(await resume(self, run, client, **options))
+        return await (await resume(self, run, {"client": client, **options})).run()
 
     def stream(
-        self, input: object, *, client: ModelClient, **options: Unpack[RunOptions]
+        self, input: object = None, *, client: ModelClient, **options: Unpack[RunOptions]
     ) -> AbstractAsyncContextManager[Stream[Output_co]]:
         """Like `run`, for use with `async with`: the run goes on beside the block.
 
         Leaving the block early cancels the run, and waits for its cleanup. A failure never
-        cancels the block: the reader that meets it raises it, or else the block does as it ends.
+        cancels the block. The reader that meets it raises it, or else the block does as it ends.
+
+        Args:
+            input: As for `run`.
+            client: The model.
+            **options: As for `run`.
         """
-        return open_stream(functools.partial(begin, self, input, client, **options))
+        return open_stream(functools.partial(begin, self, input, {"client": client, **options}))
 
     def continue_stream(
         self, run: Run[Any] | str, /, *, client: ModelClient, **options: Unpack[ContinueOptions]
     ) -> AbstractAsyncContextManager[Stream[Output_co]]:
-        """`continue_run` as a stream. A wrong decision is raised on entering the block."""
-        return open_stream(functools.partial(resume, self, run, client, **options))
+        """`continue_run` as a stream. A wrong decision is raised on entering the block.
+
+        Args:
+            run: The run, or with `store=` its id.
+            client: The model.
+            **options: As for `continue_run`.
+        """
+        return open_stream(functools.partial(resume, self, run, {"client": client, **options}))
+
+    async def fork(
+        self,
+        run: Run[Any],
+        *,
+        step: int | None = None,
+        store: Store | None = None,
+        run_id: str | None = None,
+    ) -> Run[Output_co]:
+        """Make a new run from the start of another. `continue_run` takes it on.
+
+        It has the state as it was then. It inherits no approvals, deliveries, undos or
+        idempotency keys, and is part of no conversation. If this is cancelled, the fork is saved
+        either whole or not at all.
+
+        Args:
+            run: The run to copy, which does not change.
+            step: How many of its steps to keep. By default, all of them.
+            store: Where to save the new run.
+            run_id: Its id. By default it is random.
+
+        Raises:
+            ValueError: The run is another agent's, or has fewer steps.
+            RunConflictError: The store has a run of that id.
+        """
+        await trio.lowlevel.checkpoint()
+        self._check_is_own(run)
+        run_id = f"run_{current_sources().new_id()}" if run_id is None else run_id
+        return await fork(run, step, check_name("run_id", run_id), store)
 
     async def load(self, run_id: str, *, store: Store) -> Run[Output_co] | None:
-        """Load a stored run with its output typed again, or `None` if there is no such run.
+        """Load a stored run, with its output typed again. Cancelling this changes nothing.
 
-        Raises `ValueError` for a run of another agent, and `StoreError`.
+        Args:
+            run_id: The run's id.
+            store: The store that has it.
+
+        Returns:
+            The run, or `None` if there is no such run.
+
+        Raises:
+            ValueError: The run is another agent's.
+            StoreError: The store failed.
         """
         run = await use_store(store, store.load, run_id)
         return None if run is None else await self.restore(run)
 
     async def restore(self, run: Run[Any]) -> Run[Output_co]:
-        """Type the output of a run from `Run.from_json` or `store.load` again.
+        """Type a run's output again. Cancelling this changes nothing.
 
-        Raises `ValueError` for a run of another agent, and `SchemaValidationError` if its answer
-        no longer fits the agent's schema.
+        Args:
+            run: From `Run.from_json` or `store.load`.
+
+        Raises:
+            ValueError: The run is another agent's.
+            SchemaValidationError: Its answer no longer fits the agent's schema.
         """
         await trio.lowlevel.checkpoint()
-        if run.agent_id != self.id:
-            raise ValueError(f"run {run.id} belongs to agent {run.agent_id!r}, not {self.id!r}")
-        ended = run._record.ended
-        if ended is not None and ended.answered:
-            answerer = self._find(run.steps[-1].agent_id)
-            if answerer.parse_output is not None or answerer._output is not None:
-                output = await read_output(answerer, run.text)
-                return Run(run._record, output, run._custody, run._store, run._saved)
-        return run
+        self._check_is_own(run)
+        snapshot = snapshot_of(run)
+        start, ended = snapshot.record.latest_start, snapshot.record.ended
+        if ended is None or not ended.answered or set(start.overrides) & set(_OUTPUT_OPTIONS):
+            return run  # the last is a run with a type of its own, which this agent cannot know
+        saved = {name: v for name, v in saved_options(start).items() if name in _OUTPUT_OPTIONS}
+        first = attrs.evolve(self, **saved) if saved else self
+        agent = find_agent(first, snapshot.record.steps[-1].agent_id)
+        if agent.validate_output is not None and ended.output is not UNSET:
+            # It may have changed the value, and cannot be asked again without the run's `deps`.
+            output = copy_json(ended.output)
+            with contextlib.suppress(Invalid):
+                output = agent.compiled.output.validate(output) if agent.compiled.output else output
+        elif agent.parse_output is not None or agent.compiled.output is not None:
+            try:
+                output = await parse_output(agent, run.text)
+            except (ValueError, ToolError) as error:
+                raise invalid_answer(error) from error
+        else:
+            return run
+        return with_output(run, output)
 
     def as_tool(
         self,
@@ -141,20 +281,32 @@ class Agent(AgentConfig, Generic[Output_co]):
         description: str = "",
         client: ModelClient | None = None,
         deps: Any = None,
-        **options: Unpack[RunningOptions],
+        **options: Unpack[SubAgentOptions],
     ) -> Tool:
-        """A tool that runs this agent on `{"input": "..."}`, and gives its output.
+        """A durable tool that runs this agent on `{"input": "..."}`, and gives its output.
 
-        It uses its parent's client and `deps` unless given its own. Cancellation and deadlines
-        flow down; progress, usage and pauses flow up.
+        Cancellation, deadlines and budgets flow down to it. Progress, usage and pauses flow up.
+
+        Args:
+            id: The tool's id. By default, the agent's.
+            description: Tells the model what the agent is for.
+            client: The sub-agent's model. By default, its parent's.
+            deps: The sub-agent's `deps`. By default, its parent's.
+            **options: Other fields of `Tool`, such as `timeout` and `require_approval`.
         """
-        return Tool(
+        return new_tool(
             id=self.id if id is None else id,
             description=description,
             parameters=PARAMETERS,
             execute=SubAgent(self, client, deps),
+            durable=True,
             **options,
         )
+
+    def _check_is_own(self, run: Run[Any]) -> None:
+        check_type("run", run, Run, "a Run")
+        if run.agent_id != self.id:
+            raise ValueError(f"run {run.id} belongs to agent {run.agent_id!r}, not {self.id!r}")
 
 
 @overload
@@ -192,8 +344,18 @@ def create_agent(
 @overload
 def create_agent(*, id: str, **options: Unpack[AgentOptions]) -> Agent[Any]: ...
 def create_agent(*, id: str, **options: Any) -> Agent[Any]:
-    """Define an agent. The manual's page on agents lists the options.
+    """Define an agent.
 
-    Raises `TypeError` or `ValueError` for a mistake in the definition.
+    Args:
+        id: Names the agent in its runs, its events and its store.
+        **options: The other fields of `Agent`, which describes each.
+
+    Raises:
+        TypeError: An option is unknown or has the wrong type.
+        ValueError: An option has a wrong value.
     """
+    check_options(options, OPTIONS)
     return Agent(id=id, **options)
+
+
+show_options(create_agent, OPTIONS.values())

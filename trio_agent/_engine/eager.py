@@ -1,125 +1,96 @@
-"""`eager_tools`: starting read-only calls while their reply is still arriving.
+"""`eager_tools`: starts read-only calls while their reply is still arriving.
 
 This is the ordinary turn, opened early. Until the reply is journalled, what its calls write and
-report is held back, so that it can be discarded if the request fails.
+report is held back, so that it can be thrown away if the request fails.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable
 
+import attrs
 import trio
 
-from .._core import journal as j
-from .._core.errors import AgentError, Ungrouped
+from .._core.errors import AgentError
 from .._core.messages import ToolCall
-from .._tools.call import Call
-from .._tools.context import ToolContext
-from .asking import ask
-from .execution import Execution
-from .intake import Mistake, check_call
-from .planning import may_need_approval, plan
-from .reports import Report
-from .routes import Route
-from .turn import ToolTurn
+from .._core.record import CallRecord
+from .arguments import check_call
+from .call import Call
+from .parts import Site
+from .plan import may_need_approval
+from .settings import Settings
+from .turn import run_turn
 
 
-async def ask_eagerly(x: Execution) -> bool:
-    """Ask the model. Returns whether its calls have been dealt with too."""
-    turn = EagerTurn(x)
-    with Ungrouped():
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(turn.run)
-            await ask(x, turn)
-            if confirmed := turn.confirm():
-                turn.finish_with(await plan(x, skip=turn.begun))
-    return confirmed
-
-
-class EagerTurn(ToolTurn):
-    def __init__(self, x: Execution) -> None:
-        self._own_calls: list[Call] = []
-        # A route of its own, since a client may offer a call when this turn is over.
-        super().__init__(x, self._own_calls, Route(x.agent.tool_concurrency))
-        self._expecting_more, self._first_wave = True, False
-        self._index = len(x.record.steps)
-        self._held: list[Callable[[], None]] | None = []
+class EarlyCalls:
+    def __init__(self, site: Site, settings: Settings) -> None:
+        self.begun: dict[str, Call] = {}
+        self._site = site
+        self._settings = settings
+        self._held: list[Callable[[], None]] = []
+        self._send, self._receive = trio.open_memory_channel[Call](math.inf)
+        self._scope = trio.CancelScope()
         self._accepting = True
-        self.begun: dict[str, ToolCall] = {}
+        self._confirmed = False
 
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
+        """Run the calls that are offered, and then those given to `finish_with`."""
         try:
-            await super().run()
+            with self._scope:
+                await run_turn(self._receive, self._site.role.agent.tool_concurrency)
         except AgentError:
-            if self._held is None:
+            if self._confirmed:
                 raise
         finally:
-            if self._held is not None:
-                self._x.state = self._x.record.state
+            if not self._confirmed:
+                self._site.parts.state.discard_changes()
 
     def offer(self, tool_call: ToolCall) -> None:
-        """Start a call if it is safe to. Calls keep their order, so after one that is not, none."""
-        x = self._x
-        if not self._accepting:
-            return
-        settings = x.settings
-        tool = settings.by_name.get(tool_call.name)
-        self._accepting = False
+        """Start a call if that is safe. Once a call cannot start early, later calls wait too."""
+        site, record, agent = self._site, self._site.parts.record, self._site.role.agent
+        tool = self._settings.tools.get(tool_call.name)
+        accepting, self._accepting = self._accepting, False
         if (
-            tool is None
-            or not (tool.read_only and callable(tool.execute))
-            or may_need_approval(x, tool)
-            or any(given.unchecked for given in x.record.inbox)
-            or len(self.begun) == x.agent.limits.max_calls_per_turn
+            not accepting
+            or tool is None
+            or not (tool.read_only and callable(tool.execute) and not tool.durable)
+            or may_need_approval(site, tool)
+            or not record.has_input  # a parallel guardrail is still at work
+            or len(self.begun) == agent.limits.max_calls_per_turn
             or not tool_call.id
-            or tool_call.id in x.record.call_ids
+            or tool_call.id in record.call_ids
             or tool_call.id in self.begun
         ):
             return
-        tool_call, input = check_call(x, settings, tool_call)
-        if not isinstance(input, Mistake):
+        checked = check_call(tool_call, tool, agent.limits, repair=agent.repair_arguments)
+        if checked.mistake is None:
+            held = attrs.evolve(site, divert=self._held.append)
+            call = self.begun[tool_call.id] = Call(
+                held, CallRecord(checked.call), tool, checked.input
+            )
             self._accepting = True
-            self.begun[tool_call.id] = tool_call
-            context = ToolContext(x, tool, tool_call, self._index)
-            self._add([Call(tool, input, context, x.hooks.tool_middleware)])
+            self._send.send_nowait(call)
 
     def confirm(self) -> bool:
         """Publish what was held, if the journalled reply begins with the calls that were begun."""
-        begun = list(self.begun.values())
-        open_calls = [call.call for call in self._x.record.open_calls()]
-        if not begun or not self._expecting_more or begun != open_calls[: len(begun)]:
+        begun = [call.record.call for call in self.begun.values()]
+        journalled = [call.call for call in self._site.parts.record.open_calls()]
+        if not begun or self._scope.cancel_called or begun != journalled[: len(begun)]:
             self.discard()
             return False
-        held, self._held, self._accepting = self._held, None, False
-        for publish in held or ():
-            publish()
+        self._confirmed, self._accepting = True, False
+        for call in self.begun.values():
+            call.site = self._site
+        for action in self._held:
+            action()
+        self._held.clear()
         return True
 
-    def finish_with(self, calls: Sequence[Call]) -> None:
-        self._expecting_more = False
-        self._add(calls)
+    def finish_with(self, calls: Iterable[Call]) -> None:
+        with self._send:
+            for call in calls:
+                self._send.send_nowait(call)
 
     def discard(self) -> None:
         self._accepting = False
-        self._abort("cancelled")
-        self.finish_with(())
-
-    def _add(self, calls: Sequence[Call]) -> None:
-        self._own_calls += calls
-        self._send.send_nowait(None)
-
-    def _write(self, entry: j.Entry) -> None:
-        self._hold(functools.partial(super()._write, entry))
-
-    def _publish(self, report: Report) -> None:
-        self._hold(functools.partial(super()._publish, report))
-
-    async def _save(self) -> None:
-        if self._held is None:
-            await super()._save()
-
-    def _hold(self, action: Callable[[], None]) -> None:
-        if self._held is None:
-            action()
-        else:
-            self._held.append(action)
+        self._scope.cancel()

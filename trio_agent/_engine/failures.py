@@ -1,4 +1,4 @@
-"""Which of several exceptions a run ends with, and how the rest are kept on it."""
+"""Chooses which of several exceptions a run ends with, and keeps the rest on it."""
 
 import functools
 import traceback
@@ -10,7 +10,7 @@ from .._core.errors import AgentError, ToolCancelled, describe, ungroup
 
 
 def prevailing(first: BaseException | None, error: BaseException) -> BaseException | None:
-    """An interrupt outranks errors, and they a cancellation. Of two errors, the first stands."""
+    """Ctrl-C outranks an error, and an error a cancellation. Of two errors, the first wins."""
     error = ungroup(error)
     if isinstance(error, ExceptionGroup) and all(
         isinstance(each, AgentError) for each in error.exceptions
@@ -34,7 +34,7 @@ def _rank(error: BaseException) -> int:
 
 
 def _own_error(error: Exception) -> AgentError:
-    """`error`, unless it is foreign to this run: a callback's, or that of a run inside one."""
+    """`error`, wrapped if it comes from a callback, or from another run inside a callback."""
     if isinstance(error, AgentError) and not error.has_run:
         return error
     wrapped = AgentError(f"a callback raised {describe(error)}")

@@ -1,8 +1,8 @@
-"""Delivering events to `on_event`: one at a time, in order, without holding up a tool."""
+"""Delivers events to `on_event`: one at a time, in order, and without holding up a tool."""
 
 import inspect
 import math
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
 import trio
@@ -11,35 +11,39 @@ from .._core.errors import ungroup
 from .._core.events import Event
 
 OnEvent = Callable[[Event], object]
+"""A plain or async function that is given each event."""
 
-GRACE = 5.0
+GRACE = 5.0  # seconds that the application's code gets to finish, once its run is cancelled
 
 
 class Listener:
-    """A plain handler is called on the spot; an async one, from a task of `nursery`."""
+    """A plain handler is called on the spot. An async one is awaited in a task of its own."""
 
-    nursery: trio.Nursery
-    on_error: Callable[[BaseException], None]
-
-    def __init__(self, handler: OnEvent) -> None:
-        if not callable(handler):
-            raise TypeError(f"on_event must be a function, not {type(handler).__name__}")
+    def __init__(
+        self, handler: OnEvent, nursery: trio.Nursery, on_error: Callable[[BaseException], None]
+    ) -> None:
+        self.busy = False
         self._handler: OnEvent | None = handler
-        self._backlog: deque[Event] = deque()
+        self._nursery = nursery
+        self._on_error = on_error
+        self._backlog: OrderedDict[int, Event] = OrderedDict()  # by `seq`
         self._idle = trio.lowlevel.ParkingLot()
         self._scope: trio.CancelScope | None = None
         self._deadline = math.inf
-        self.busy = False
 
     def deliver(self, event: Event) -> None:
-        self._backlog.append(event)
         if self.busy:
+            self._backlog[event.seq] = event
             return
         self.busy = True
-        if (waiting := self._call_until_one_waits()) is None:
+        if (waiting := self._call(event) or self._call_until_one_waits()) is None:
             self.busy = False
         else:
-            self.nursery.start_soon(self._pump, waiting, name="on_event")
+            self._nursery.start_soon(self._pump, waiting, name="on_event")
+
+    def drop(self, seq: int) -> None:
+        """Leave an event out, if it has not been delivered yet."""
+        self._backlog.pop(seq, None)
 
     async def catch_up(self) -> None:
         while self.busy:
@@ -51,23 +55,25 @@ class Listener:
         if self._scope is not None:
             self._scope.deadline = self._deadline
 
+    def _call(self, event: Event) -> Awaitable[object] | None:
+        try:
+            result = None if self._handler is None else self._handler(event)
+        except BaseException as error:
+            self._give_up(error)
+            return None
+        return result if result is not None and inspect.isawaitable(result) else None
+
     def _call_until_one_waits(self) -> Awaitable[object] | None:
         while self._backlog:
-            event = self._backlog.popleft()
-            try:
-                result = None if self._handler is None else self._handler(event)
-            except BaseException as error:
-                self._give_up(error)
-            else:
-                if result is not None and inspect.isawaitable(result):
-                    return result
+            if (waiting := self._call(self._backlog.popitem(last=False)[1])) is not None:
+                return waiting
         return None
 
     @trio.lowlevel.enable_ki_protection
     async def _pump(self, waiting: Awaitable[object] | None) -> None:
         while waiting is not None:
             try:
-                # Shielded, so that a cancelled run's last events arrive. See `hurry`.
+                # Shielded, so that a cancelled run's last events arrive. `hurry` sets the deadline.
                 with trio.CancelScope(shield=True, deadline=self._deadline) as self._scope:
                     while waiting is not None:
                         await waiting
@@ -81,4 +87,4 @@ class Listener:
 
     def _give_up(self, error: BaseException) -> None:
         self._handler = None
-        self.on_error(error)
+        self._on_error(error)

@@ -1,115 +1,289 @@
-"""The one loop: step after step, until the record says that the run is over."""
+"""The loop: step after step, until the record says that the run is over.
 
+A step is a request, a review if there is a reviewer, and then the reply's calls or its answer. What
+comes next depends only on the record. So a new run, a continuation and a sub-agent are all the
+same here: each takes up the record where it stands.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
-import msgspec
+import attrs
+import trio
+from msgspec import UNSET
+from msgspec.structs import replace
 from trio.lowlevel import checkpoint_if_cancelled
 
 from .._core import events as e, journal as j
-from .._core.errors import MaxStepsError, describe, ungroup
+from .._core.errors import (
+    MaxStepsError,
+    ModelError,
+    SchemaValidationError,
+    Ungrouped,
+    describe,
+    ungroup,
+)
+from .._core.history import NOT_RUN
 from .._core.model import CUT_SHORT, REFUSED
-from .._core.steps import view_pause, view_step
-from .answering import review, take_answer
-from .asking import ask
-from .eager import ask_eagerly
-from .execution import Execution
-from .planning import plan
-from .routes import give_back, take_route
-from .stopping import own_stop_reason, spent_budget
-from .turn import ToolTurn
+from .._core.pauses import view_pause
+from .._core.run import PAUSED, RunStatus
+from .._core.steps import view_step
+from .answer import Answer, is_answer, read_answer, review
+from .arguments import CheckedCall, check_calls
+from .durable import plan_calls
+from .eager import EarlyCalls
+from .failures import add_others
+from .inbox import Inbox, remark
+from .parts import Role, RunParts, Site
+from .plan import mistake_entry, rejection
+from .request import Question, ask, publish_reviewed_reply
+from .turn import run_turn
 
 
-class Ending(msgspec.Struct, frozen=True):
+@attrs.frozen
+class Ending:
     status: j.Ending
     reason: str | None = None
-    output: Any = msgspec.UNSET
+    output: Any = UNSET
 
 
-async def advance(x: Execution) -> Ending:
-    record, asked = x.record, 0
-    # A continuation first finishes the step that it was left in.
-    asking = record.phase == "ask" and x.previous_status != "waiting_for_human"
-    while True:
+class Loop:
+    """`previous_status` is that of the run that is continued, or `None` for a new one."""
+
+    def __init__(self, parts: RunParts, inbox: Inbox, previous_status: RunStatus | None) -> None:
+        self._parts = parts
+        self._record = parts.record
+        self._inbox = inbox
+        self._previous_status = previous_status
+        self._settings = parts.step_settings()
+        self._history_scratch: dict[Any, Any] = {}
+        self._given_calls: dict[str, CheckedCall] = {}
+        self._requests = self._repairs = 0
+        self._stop_reason: str | None = None
+        self._interrupted = False
+        self._step_scope: trio.CancelScope | None = None
+
+    def stop(self, reason: str) -> None:
+        """End the run as `stopped` once its step is over."""
+        self._stop_reason = self._stop_reason or reason
+
+    def run_only(self, checked: CheckedCall) -> None:
+        """Run the one call of a step that no model made, and stop."""
+        self._given_calls = {checked.call.id: checked}
+        self.stop("called")
+
+    def interrupt(self) -> None:
+        """Cancel the step, and ask the model next."""
+        self._interrupted = True
+        if self._step_scope is not None:
+            self._step_scope.cancel()
+
+    async def run(self) -> Ending:
+        # A continuation first finishes the step that it was left in.
+        asking = self._record.phase == "ask" and self._previous_status not in PAUSED
+        while True:
+            if self._interrupted:
+                await self._abandon_step()
+                asking = True
+            if asking and (reason := self._parts.budget.exhausted_outside()):
+                return Ending("stopped", reason)
+            ending = None
+            if self._parts.publisher.feed is None:  # only a stream can be interrupted
+                ending = await self._ending(await self._step(asking), asking)
+            else:
+                with trio.CancelScope() as self._step_scope:
+                    ending = await self._ending(await self._step(asking), asking)
+            if ending is not None and not self._interrupted:
+                return ending
+            asking = True
+
+    async def _step(self, asking: bool) -> Any:
+        """Take one step as far as it can go. Returns the run's output, or `UNSET`."""
+        parts, record, publisher = self._parts, self._record, self._parts.publisher
         if asking:
-            if asked == x.root.max_steps:
-                raise MaxStepsError(
-                    f"the run made {asked} requests without an answer: raise max_steps, or "
-                    "continue the run"
-                )
-            asked += 1
-            if x.agent_id != record.active_agent_id:
-                x.follow(record.active_agent_id)
-        output = await _step(x, asking)
-        if ending := await _ending(x, output, asking):
-            return ending
-        asking = True
-
-
-async def _step(x: Execution, asking: bool) -> Any:
-    """Take one step as far as it can go, and return the output if it gave one."""
-    record, output = x.record, msgspec.UNSET
-    index = len(record.steps) - (not asking)
-    await checkpoint_if_cancelled()
-    if x.watched:
-        x.emit(e.StepStartedEvent, index)
-    try:
-        ran_calls = False
-        if asking and x.agent.eager_tools and x.agent.human_review is None:
-            ran_calls = await ask_eagerly(x)
-        elif asking:
-            await ask(x)
-        if (phase := record.phase) == "review":
-            await review(x)
-            phase = record.phase
-        if phase == "calls":
-            if not ran_calls and (calls := await plan(x)):
-                route = take_route(x.agent.tool_concurrency)
-                await ToolTurn(x, calls, route).run()
-                give_back(route)
-            if record.steps[index].open_calls:  # perhaps because a tool saw a cancellation first
+            self._count_request()
+        index = len(record.steps) - (not asking)
+        role = parts.role(record.active_agent_id if asking else record.steps[index].agent_id)
+        await checkpoint_if_cancelled()
+        publisher.agent_id = role.agent.id
+        publisher.emit(e.StepStartedEvent, index)
+        try:
+            site = parts.site(index, role)
+            checked = await self._ask(site) if asking else self._given_calls
+            answer = await self._review(role) if record.phase == "review" else None
+            if record.phase == "calls" and checked is not None:
+                await self._run_calls(site, checked)
+            if record.steps[index].open_count:  # perhaps because a tool saw a cancellation first
                 await checkpoint_if_cancelled()
-        elif phase == "answer" and _cut_short(x, CUT_SHORT) is None:
-            output = await take_answer(x)
-    except BaseException as error:
-        _emit_cut_step(x, index, x.error or ungroup(error))
-        raise
-    if x.watched:
-        x.emit(e.StepCompletedEvent, index, view_step(record, index))
-    return output
+            output = await self._take_answer(role, answer) if record.phase == "answer" else UNSET
+        except BaseException as error:
+            self._announce_cut_step(index, parts.control.error or ungroup(error))
+            raise
+        if publisher.active:
+            publisher.emit(e.StepCompletedEvent, index, view_step(record, index))
+        return output
+
+    def _count_request(self) -> None:
+        if self._requests == self._parts.agent.max_steps:
+            raise MaxStepsError(
+                f"the run made {self._requests} requests without an answer: raise max_steps, or "
+                "continue the run"
+            )
+        self._requests += 1
+
+    def _announce_cut_step(self, index: int, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            self._parts.publisher.emit(e.StepFailedEvent, index, describe(error))
+        else:
+            self._parts.publisher.emit(e.StepCancelledEvent, index)
+
+    # The request
+
+    async def _ask(self, site: Site) -> dict[str, CheckedCall] | None:
+        """Journal a reply. Returns its validated calls, or `None` if they have run already."""
+        parts, record, role = self._parts, self._record, site.role
+        unchecked = await self._inbox.wait_to_ask()
+        if record.queued:
+            parts.writer.write(j.InputTaken(len(record.queued)))
+        settings = await self._settings.of_next_step(unchecked)
+        parts.state.flush()
+        await parts.writer.save()
+        if record.has_input:  # the guardrails finished in the meantime
+            unchecked = ()
+        if not role.agent.eager_tools or role.hooks.reviewers:
+            return await self._get_reply(site, Question(role, settings, unchecked))
+
+        early = EarlyCalls(site, settings)
+        with Ungrouped():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(early.run)
+                checked = await self._get_reply(site, Question(role, settings, unchecked, early))
+                if confirmed := early.confirm():
+                    rest = [c for c in record.open_calls() if c.call.id not in early.begun]
+                    tools, handoffs = settings.tools, settings.handoffs
+                    early.finish_with(await plan_calls(site, rest, tools, checked, handoffs))
+        return None if confirmed else checked
+
+    async def _get_reply(self, site: Site, question: Question) -> dict[str, CheckedCall]:
+        parts, record, agent = self._parts, self._record, site.role.agent
+        reply = await ask(parts, question, self._inbox, self._history_scratch)
+        response, checked = reply.response, []
+        if response.tool_calls:
+            try:
+                checked = await check_calls(
+                    response, question.settings.tools, agent, record.call_ids
+                )
+            except ModelError:
+                parts.writer.write(j.Spent(response.usage))
+                raise
+            if (calls := tuple([each.call for each in checked])) != response.tool_calls:
+                reply = replace(reply, response=attrs.evolve(response, tool_calls=calls))
+
+        # The reply and the results of its mistaken calls are written with no await between them.
+        parts.writer.write(reply)
+        for each in checked:
+            if each.mistake is not None:
+                site.write(mistake_entry(each, site.now()))
+        if response.finish_reason in REFUSED:
+            self._reject_open_calls(f"Not run: the reply ended with {response.finish_reason}.")
+        parts.publisher.emit_items()
+        if checked:
+            self._count_repair(
+                [each.mistake for each in checked if each.mistake], agent.max_repairs
+            )
+        return {each.call.id: each for each in checked}
+
+    def _count_repair(self, mistakes: Sequence[SchemaValidationError], most: int) -> None:
+        """Count a turn with or without mistakes. Too many in a row fail the run."""
+        self._repairs = self._repairs + 1 if mistakes else 0
+        if self._repairs > most:
+            raise add_others(mistakes[0], mistakes[1:])
+
+    # What follows the reply
+
+    async def _review(self, role: Role) -> Answer | None:
+        """Returns the reply's answer if that had to be read, so that it is read only once."""
+        parts, record = self._parts, self._record
+        if record.steps[-1].held is not None:
+            return None
+        parts.writer.save_soon()
+        answer = await read_answer(parts, role.agent) if is_answer(record) else None
+        parts.writer.write(await review(parts, role, answer))
+        if record.phase != "review":
+            publish_reviewed_reply(parts)
+        return answer
+
+    async def _run_calls(self, site: Site, checked: dict[str, CheckedCall]) -> None:
+        settings, records = await self._settings.of_step(site.step_index), self._record.open_calls()
+        if calls := await plan_calls(site, records, settings.tools, checked, settings.handoffs):
+            await run_turn(calls, site.role.agent.tool_concurrency)
+
+    async def _take_answer(self, role: Role, answer: Answer | None) -> Any:
+        parts = self._parts
+        if not is_answer(self._record):
+            return UNSET
+        answer = answer or await read_answer(parts, role.agent)
+        if answer.mistake is None:
+            return answer.output
+        text = f"{answer.mistake}. Answer again, in the form that was asked for."
+        write_remark(parts, text)
+        self._count_repair([answer.mistake], role.agent.max_repairs)
+        return UNSET
+
+    async def _abandon_step(self) -> None:
+        """Close what an interruption left open, so that the model can be asked."""
+        parts, record = self._parts, self._record
+        self._interrupted = False
+        if record.phase == "review":
+            parts.writer.write(j.Reviewed(refused=True))
+        self._reject_open_calls("The user interrupted.", f"The user interrupted. {NOT_RUN}")
+        if record.open_calls():  # these have calls to undo first
+            index = len(record.steps) - 1
+            await self._run_calls(parts.site(index, parts.role(record.steps[index].agent_id)), {})
+
+    def _reject_open_calls(self, why: str, if_not_started: str | None = None) -> None:
+        for call in self._record.open_calls():
+            text = why if call.started else if_not_started or why
+            self._parts.writer.write(rejection(call, text, self._parts.sources.now()))
+
+    async def _ending(self, output: Any, asked: bool) -> Ending | None:
+        """How the run ends after this step, or `None` if it goes on."""
+        parts, record, step = self._parts, self._record, self._record.steps[-1]
+        pause = view_pause(record) if step.open_count or step.held else None
+        answered = output is not UNSET
+        was_stopped_here = answered and not asked and self._previous_status == "stopped"
+        may_stop = pause is None and not was_stopped_here
+        reason = await parts.budget.stop_reason() if may_stop else None
+        while True:
+            await self._inbox.wait()
+            await parts.publisher.catch_up()
+            if not self._inbox.busy and self._inbox.error is None:
+                break
+
+        # Nothing waits from here to the run's `Ended`, so no message can be sent in between.
+        phase, reason = record.phase, reason or (self._stop_reason if may_stop else None)
+        finish_reason = step.reply.response.finish_reason
+        if pause is not None:
+            return Ending("waiting_for_human" if pause.needs_person else "waiting")
+        if phase == "answer" and not answered:
+            return Ending("stopped", finish_reason)
+        if phase == "answer":
+            return Ending("stopped" if reason else "completed", reason, output)
+        if phase == "calls":  # a sub-agent has used up a budget
+            return Ending("stopped", reason or parts.budget.exhausted())
+        if finish_reason in REFUSED and not record.queued:
+            reason = reason or finish_reason
+        return Ending("stopped", reason) if reason else None
 
 
-def _emit_cut_step(x: Execution, index: int, error: BaseException) -> None:
-    if isinstance(error, Exception):
-        x.emit(e.StepFailedEvent, index, describe(error))
-    else:
-        x.emit(e.StepCancelledEvent, index)
+def write_remark(parts: RunParts, text: str) -> None:
+    parts.writer.write(remark(text, parts.record, parts.sources))
 
 
-async def _ending(x: Execution, output: Any, asked: bool) -> Ending | None:
-    """How the execution ends after this step, or `None` if it goes on."""
-    record, step = x.record, x.record.steps[-1]
-    paused = (step.open_calls or step.held) and view_pause(record) is not None
-    answered = output is not msgspec.UNSET
-    already_stopped = answered and not asked and x.previous_status == "stopped"
-    may_stop = not paused and not already_stopped
-    reason = await own_stop_reason(x) if x.root.stop_when and may_stop else None
-    if x.listener is not None:
-        await x.listener.catch_up()
-
-    # Nothing waits from here to the run's `Ended`, so no message can be sent in between.
-    phase, reason = record.phase, reason or (x.stop_requested if may_stop else None)
-    if paused:
-        return Ending("waiting_for_human")
-    if phase == "answer":
-        if not answered:
-            return Ending("stopped", _cut_short(x, CUT_SHORT))
-        return Ending("stopped" if reason else "completed", reason, output)
-    if phase == "calls":  # a sub-agent ran into a budget
-        return Ending("stopped", reason or spent_budget(x))
-    reason = reason or _cut_short(x, REFUSED) or spent_budget(x.parent)
-    return Ending("stopped", reason) if reason else None
-
-
-def _cut_short(x: Execution, reasons: tuple[str, ...]) -> str | None:
-    reason = x.record.steps[-1].reply.response.finish_reason
-    return reason if reason in reasons and not x.record.inbox else None
+def ask_again_if_cut_short(parts: RunParts, previous_status: RunStatus) -> None:
+    """A reply that was cut short needs a message after it before providers will take another."""
+    record = parts.record
+    if record.phase == "answer" and previous_status not in PAUSED:
+        reason = record.steps[-1].reply.response.finish_reason
+        if reason in CUT_SHORT:
+            write_remark(parts, f"Your last answer was cut short ({reason}). Give all of it again.")

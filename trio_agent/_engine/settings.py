@@ -1,115 +1,150 @@
-"""What one request is made with: the agent's options, as computed and steered for its turn."""
+"""What one request is made with: the agent's options, as they stand for that turn."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Generic
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import attrs
 
-from .._core.messages import Message, ToolCall
-from .._schema.values import to_json
+from .._core.jsontext import valid_text
+from .._core.messages import Message
+from .._core.record import Record
 from .._tools.callbacks import invoke
-from .._tools.checks import check_setting
-from .._tools.context import Deps_co
+from .._tools.checks import check_type
 from .._tools.definition import Tool
+from .handoff import Handoff, handoff_tool
+from .hooks import Turn
+from .toolset import Offer, Toolset
 
-if TYPE_CHECKING:
-    from .config import AgentConfig
-    from .execution import Execution
+Check = Callable[[str, Any], Any]  # takes an option's name and value, and gives the value to use
 
 
 @attrs.frozen
-class Turn(Generic[Deps_co]):
-    """What a per-turn option, a guardrail or run middleware is given. `state` is a copy."""
-
-    run_id: str
-    agent_id: str
-    step_index: int
-    messages: tuple[Message, ...]
-    state: Any
-    deps: Deps_co
-    last_tool_call: ToolCall | None
-    conversation: str | None = None
-
-    @property
-    def number_of_turns(self) -> int:
-        """This turn's number, from 1."""
-        return self.step_index + 1
-
-
-@attrs.frozen(kw_only=True)
 class Settings:
-    tools: tuple[Tool, ...] = ()
-    handoffs: tuple[Tool, ...] = ()
-    models: tuple[str, ...] = ()
-    model: str | None = None
-    instructions: str | None = None
-    tool_choice: str | None = None
-    reasoning_effort: str | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    max_output_tokens: int | None = None
-    output_schema: dict[str, Any] | None = None
-    offered: tuple[Tool, ...] = attrs.field(init=False)
-    by_name: dict[str, Tool] = attrs.field(init=False, factory=dict)
+    request: Mapping[str, Any]  # the fields of the `ModelRequest`, but for its messages
+    tools: Mapping[str, Tool]  # by id
+    handoffs: Mapping[str, Handoff]  # by the id of their tool
+    fallback_models: Sequence[str]
 
-    def __attrs_post_init__(self) -> None:
-        object.__setattr__(self, "offered", self.tools + self.handoffs)
-        for tool in self.offered:
-            if tool.id in self.by_name:
+
+class SettingsRecipe:
+    """An agent's per-turn options. Each is a value, or a function of the turn."""
+
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        checks: Mapping[str, Check],
+        handoffs: Sequence[Handoff],
+        output_schema: Mapping[str, Any] | None,
+    ) -> None:
+        self._checks = checks
+        self._functions = {name: value for name, value in options.items() if callable(value)}
+        self._values = {
+            name: checks[name](name, value)
+            for name, value in options.items()
+            if not callable(value)
+        }
+        self._handoffs = [(handoff_tool(handoff), handoff) for handoff in handoffs]
+        self._output_schema = output_schema
+        tools = [each for each in self._values.get("tools", ()) if isinstance(each, Tool)]
+        varies = self._functions or len(tools) < len(self._values["tools"])
+        # Built even if they vary, so that two tools with one id are refused at once.
+        settings = self._build(
+            {**self._values, "active_tools": None} if varies else self._values, tools
+        )
+        self.constant = None if varies else settings
+
+    async def resolve(self, turn: Turn[Any], overrides: Mapping[str, Any]) -> Settings:
+        """The settings for `turn`. `overrides` come from tools' `next_turn_params`."""
+        computed = {name: await invoke(fn, turn) for name, fn in self._functions.items()}
+        values = self._values | {
+            name: self._checks[name](name, value)
+            for name, value in {**computed, **overrides}.items()
+        }
+        tools: list[Tool] = []
+        instructions = [values["instructions"]]
+        for each in values["tools"]:
+            offer = Offer([each]) if isinstance(each, Tool) else await _ask_for_offer(each, turn)
+            tools += offer.tools
+            instructions.append(offer.instructions and valid_text(offer.instructions))
+        if any(instructions[1:]):
+            values["instructions"] = "\n\n".join(filter(None, instructions))
+        return self._build(values, tools)
+
+    def _build(self, values: Mapping[str, Any], tools: Sequence[Tool]) -> Settings:
+        request = dict(values)
+        by_id: dict[str, Tool] = {}
+        for tool in (*tools, *(tool for tool, _ in self._handoffs)):
+            if tool.id in by_id:
                 raise ValueError(f"two tools have the id {tool.id!r}")
-            self.by_name[tool.id] = tool
+            by_id[tool.id] = tool
+        handoffs = {tool.id: handoff for tool, handoff in self._handoffs}
+        if (active := request.pop("active_tools")) is not None:
+            if unknown := [name for name in active if name not in by_id]:
+                raise ValueError(f"active_tools names {unknown[0]!r}, which is not among the tools")
+            by_id = {id: tool for id, tool in by_id.items() if id in active or id in handoffs}
+        fallback_models = request.pop("models", ())
+        request.update(tools=tuple(by_id.values()), output_schema=self._output_schema)
+        return Settings(request, by_id, handoffs, fallback_models)
 
 
-def view_turn(x: "Execution", index: int, pending: Sequence[Message] = ()) -> Turn[Any]:
-    """The turn of step `index`, as it was before that step's reply."""
-    record = x.record
-    if index < len(record.steps):
-        step = record.steps[index]
-        messages, state, agent_id = record.messages[: step.position], step.state, step.agent_id
-    else:
-        messages, state, agent_id = record.messages, x.state, record.active_agent_id
-    earlier = (record.steps[before].calls for before in range(index - 1, -1, -1))
-    calls = next(filter(None, earlier), None)
-    last_call = next(reversed(calls.values())).call if calls else None
-    return Turn(
-        x.run_id, agent_id, index, (*messages, *pending), to_json(state), x.deps, last_call,
-        record.began.conversation,
-    )  # fmt: skip
+async def _ask_for_offer(toolset: Toolset, turn: Turn[Any]) -> Offer:
+    offer: Offer = await invoke(toolset.offer, turn)
+    check_type("the result of a toolset's offer", offer, Offer, "an Offer")
+    check_type("an offer's instructions", offer.instructions, str | None, "a string")
+    for tool in offer.tools:
+        check_type("each of an offer's tools", tool, Tool, "made by @tool or define_tool")
+    return offer
 
 
-async def settings_for(x: "Execution", index: int, pending: Sequence[Message] = ()) -> Settings:
-    """The settings of step `index`.
+@attrs.define(eq=False)
+class StepSettings:
+    """Works out the settings of a run's steps, and remembers the latest."""
 
-    They depend on the last step's tools if those have `next_turn_params`. So a continuation
-    starts from the latest step that was not steered, and works forward.
-    """
-    steps, first = x.record.steps, index
-    while first > x.settings_index + 1 and steps[first - 1].steers:
-        first -= 1
-    for step in range(max(first, x.settings_index + 1), index + 1):
-        agent_id = steps[step].agent_id if step < len(steps) else x.record.active_agent_id
-        agent = x.agent if agent_id == x.agent_id else x.root._find(agent_id)
-        if agent._per_turn or (step and steps[step - 1].steers):
-            x.settings = await _compute(x, agent, step, pending)
-        else:
-            x.settings = agent._settings
-        x.settings_index = step
-    return x.settings
+    _record: Record
+    _recipe_of: Callable[[str], SettingsRecipe]  # takes an agent's id
+    _turn_of: Callable[[int, Sequence[Message]], Turn[Any]]
+    _latest: tuple[int, Settings] | None = None
 
+    async def of_step(self, index: int) -> Settings:
+        """The settings that the step at `index`, which has its reply, was asked with."""
+        if self._latest is None or self._latest[0] != index:
+            # They depend on the step before if its tools steered this one, and so on backwards.
+            first = index
+            while first > 0 and self._record.steps[first - 1].steers:
+                first -= 1
+            for each in range(first, index + 1):
+                self._latest = each, await self._resolve(each, self._record.steps[each].agent_id)
+        assert self._latest is not None
+        return self._latest[1]
 
-async def _compute(
-    x: "Execution", agent: "AgentConfig", index: int, pending: Sequence[Message]
-) -> Settings:
-    calls = x.record.steps[index - 1].calls.values() if index else ()
-    steering = [c for c in calls if c.ended and c.ended.steers and c.ended.outcome == "completed"]
-    turn = view_turn(x, index, pending)
-    values = {name: await invoke(fn, turn) for name, fn in agent._per_turn.items()}
-    for call in steering:
-        tool = x.settings.by_name.get(call.call.name)
-        for name, value in ((tool and tool.next_turn_params) or {}).items():
-            if callable(value):
-                value = await invoke(value, attrs.evolve(turn, last_tool_call=call.call))
-            if value is not None:
-                values[name] = value
-    checked = {name: check_setting(name, value, Tool) for name, value in values.items()}
-    return attrs.evolve(agent._settings, **checked)
+    async def of_next_step(self, pending: Sequence[Message]) -> Settings:
+        """The settings for a new request. `pending` messages are not in the record yet."""
+        index = len(self._record.steps)
+        if index and self._record.steps[-1].steers:
+            await self.of_step(index - 1)
+        self._latest = index, await self._resolve(index, self._record.active_agent_id, pending)
+        return self._latest[1]
+
+    async def _resolve(
+        self, index: int, agent_id: str, pending: Sequence[Message] = ()
+    ) -> Settings:
+        recipe = self._recipe_of(agent_id)
+        steered = index > 0 and self._record.steps[index - 1].steers
+        if recipe.constant is not None and not steered:
+            return recipe.constant
+        turn = self._turn_of(index, pending)
+        return await recipe.resolve(turn, await self._next_turn_params(turn) if steered else {})
+
+    async def _next_turn_params(self, turn: Turn[Any]) -> dict[str, Any]:
+        assert self._latest is not None
+        overrides = {}
+        for call in self._record.steps[turn.step_index - 1].calls.values():
+            tool = self._latest[1].tools.get(call.call.name)
+            if tool is None or call.ended is None or call.ended.outcome != "completed":
+                continue
+            for name, value in (tool.next_turn_params or {}).items():
+                if callable(value):
+                    value = await invoke(value, attrs.evolve(turn, last_tool_call=call.call))
+                if value is not None:
+                    overrides[name] = value
+        return overrides

@@ -1,36 +1,37 @@
-"""`Stream`: the same execution, in a task of its own, with views for readers."""
+"""`Stream`: a run in a task of its own, with views for readers."""
 
 import contextlib
+import operator
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Generic
 
 import trio
 
 from .._core import events as e
-from .._core.errors import RunConflictError, describe, raise_as_it_was, ungroup
+from .._core.errors import describe, raise_as_it_was, ungroup
 from .._core.items import Item
 from .._core.jsontext import valid_text
 from .._core.run import Output_co, Run
 from .._tools.checks import check_type
-from .execution import Execution
 from .feed import Feed, Reader
-from .inputs import user_message
-from .lifecycle import execute
+from .inbox import user_message
+from .run import Runner
+
+_DELTA = operator.attrgetter("delta")
 
 
 class Stream(Generic[Output_co]):
     """A run in progress, from `agent.stream` or `agent.continue_stream`.
 
-    Each view replays from the start, for any number of readers, during the block or after it.
-    A slow reader holds up nobody. If the run fails, a view raises its error after the last value.
+    Each view replays from the start, for any number of readers, during the block or after it. A
+    slow reader holds up nobody, and misses nothing but old progress. If the run fails, a view
+    raises its error after the last value. Cancelling a reader does not cancel the run.
     """
 
-    def __init__(self, x: Execution) -> None:
-        self._x = x
-        self._feed = x.feed = Feed(x.record)
-        self._scope = x.scope = trio.CancelScope()
-        self._done = trio.Event()
-        x.watched = True
+    def __init__(self, runner: Runner, feed: Feed) -> None:
+        self._runner = runner
+        self._feed = feed
+        self._earlier_items = runner.parts.publisher.add_feed(feed)
 
     def __repr__(self) -> str:
         return f"<Stream of run {self.run_id}>"
@@ -38,93 +39,111 @@ class Stream(Generic[Output_co]):
     @property
     def run_id(self) -> str:
         """The id of the run."""
-        return self._x.run_id
+        return self._runner.parts.record.began.run_id
 
     def text(self) -> AsyncIterator[str]:
         """The pieces of the model's text, from every step."""
-        return Reader(self._feed, e.TextDeltaEvent, whole=False)
+        return Reader(self._feed, e.TextDeltaEvent, _DELTA)
 
     def reasoning(self) -> AsyncIterator[str]:
         """The pieces of the model's reasoning."""
-        return Reader(self._feed, e.ReasoningDeltaEvent, whole=False)
+        return Reader(self._feed, e.ReasoningDeltaEvent, _DELTA)
 
     def items(self) -> AsyncIterator[Item]:
         """What `run.items` will hold, each as soon as it and those before it are complete."""
-        return Reader(self._feed, e.ItemEvent, whole=False, first=self._feed.earlier_items)
+        item = operator.attrgetter("item")
+        return Reader(self._feed, e.ItemEvent, item, first=self._earlier_items)
 
     def tools(self) -> AsyncIterator[e.ToolEvent]:
         """The `tool.*` events."""
-        return Reader(self._feed, e.ToolEvent, whole=True)
+        return Reader(self._feed, e.ToolEvent)
 
-    def events(self) -> AsyncIterator[e.Event]:
-        """Every event."""
-        return Reader(self._feed, e.Event, whole=True)
+    def events(self, *, nested: bool = False) -> AsyncIterator[e.Event]:
+        """Every event.
+
+        Args:
+            nested: Whether to include the events of sub-agents. Each of those has a `path`.
+        """
+        return Reader(self._feed, e.Event, nested=nested)
 
     async def result(self) -> Run[Output_co]:
-        """Wait for the run to end, and return it. Raises its `AgentError` if it failed.
+        """Wait for the run to end, and return it. Cancelling this wait does not cancel the run.
 
-        Cancelling this wait does not cancel the run.
+        Raises:
+            AgentError: The run failed.
         """
-        await self._done.wait()
+        await self._feed.closed.wait()
         self._feed.raise_any_error()
-        run: Run[Output_co] = self._feed.fields[-1][-1]  # the last event's
-        return run
+        last = self._feed.events[self._feed.end - 1]
+        assert isinstance(last, e.RunEndedEvent)
+        return last.run
 
-    def cancel(self) -> None:
-        """Cancel the run now. `result` returns it as `cancelled`, with `run.text` so far."""
-        self._scope.cancel()
-        if self._x.record.ended is not None and self._x.listener is not None:
-            self._x.listener.hurry()  # `on_event` is all that is left to wait for
+    def cancel(self, reason: str | None = None) -> None:
+        """Cancel the run now. `result` returns it as `cancelled`, with `run.text` so far.
+
+        Args:
+            reason: Becomes the run's `stop_reason`.
+        """
+        check_type("reason", reason, str | None, "a string")
+        self._runner.cancel(reason and valid_text(reason))
 
     def stop(self, reason: str = "stopped") -> None:
-        """Let the step finish, and then end the run as `stopped`, to be continued later."""
-        check_type("reason", reason, str, "a string")
-        self._x.stop_requested = self._x.stop_requested or valid_text(reason) or "stopped"
+        """Let the step finish, and then end the run as `stopped`, to be continued later.
 
-    def send(self, message: object) -> None:
-        """Add a user's message at the next turn. If the run was about to end, it takes another.
-
-        Raises `RunConflictError` if the run has ended, so that no message is silently lost.
+        Args:
+            reason: Becomes the run's `stop_reason`.
         """
-        if self._x.record.ended is not None or self._x.loop_is_over:
-            raise RunConflictError(f"run {self.run_id} has ended, so the message was not sent")
-        self._x.write_input(user_message(message), queued=True)
-        self._x.log.save_soon()
+        check_type("reason", reason, str, "a string")
+        self._runner.loop.stop(valid_text(reason) or "stopped")
 
-    @trio.lowlevel.enable_ki_protection
-    async def _run(self) -> None:
-        failure = None
-        try:
-            await execute(self._x)
-        except Exception as error:  # kept for a reader: it must not cancel the block
-            failure = error
-        finally:
-            self._feed.close(failure)
-            self._done.set()
+    def send(self, message: object, *, interrupt: bool = False) -> None:
+        """Add a user's message. If the run was about to end, it takes another turn for it.
+
+        Args:
+            message: Anything that `agent.run` takes as input.
+            interrupt: By default the model gets the message once the step is over. With `True`,
+                the request or the calls at work are cancelled, and queued calls are skipped.
+
+        Raises:
+            RunConflictError: The run has ended, so the message was not sent.
+        """
+        self._runner.send(user_message(message), interrupt)
 
 
 @contextlib.asynccontextmanager
 @trio.lowlevel.enable_ki_protection
-async def open_stream(opening: Callable[[], Awaitable[Execution]]) -> AsyncIterator[Stream[Any]]:
-    stream = Stream[Any](await opening())
+async def open_stream(start: Callable[[], Awaitable[Runner]]) -> AsyncIterator[Stream[Any]]:
+    runner, feed = await start(), Feed()
+    stream = Stream[Any](runner, feed)
     raised: BaseException | None = None
     try:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(stream._run, name=repr(stream))
+            nursery.start_soon(_run_into_feed, runner, feed, name=repr(stream))
             try:
                 await trio.lowlevel.cancel_shielded_checkpoint()
                 yield stream
             except BaseException as error:  # kept out of the nursery, which would group it
                 raised = error
-            stream.cancel()
+            runner.parts.control.note_outer_cancellation()
+            runner.cancel(None)
     except BaseException as error:
         if raised is None or not isinstance(ungroup(error), trio.Cancelled):
             raised = ungroup(error)
-    feed = stream._feed
-    if feed.error is not None and not feed.error_was_met:
+    if feed.error is not None and not feed.error_was_raised:
         if raised is None or isinstance(ungroup(raised), trio.Cancelled):
             raised = feed.error
         else:
             raised.add_note(f"The run had failed too: {describe(feed.error)}")
     if raised is not None:
         raise_as_it_was(raised)
+
+
+@trio.lowlevel.enable_ki_protection
+async def _run_into_feed(runner: Runner, feed: Feed) -> None:
+    failure = None
+    try:
+        await runner.run()
+    except Exception as error:  # kept for a reader: it must not cancel the block
+        failure = error
+    finally:
+        feed.close(failure)

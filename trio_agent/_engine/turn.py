@@ -1,235 +1,205 @@
-"""One turn's calls: a nursery, a limiter, and a channel into an ordered collector.
+"""One turn's calls: a nursery, a limiter, a timeout for each call, and an ordered collector.
 
-The task that calls `run` hands out slots in call order and collects. Each call has a task of its
-own, which reports through the channel without ever waiting, so a cancellation cannot come between
-a result and its report.
+    run ----awaits the limiter, in call order----> one task for each call
+                                                     |  its timeout scope is its `context.signal`
+                                                     |  start, progress and end go into the channel
+                                                     v
+    results, in call order <------------------- the collector: journal, events, and the next slot
+
+A call sends its reports without ever waiting, so no cancellation can come between a result and its
+report. The first failure cancels the other calls, and no queued call starts after it.
+
+Every call in the library goes through here: the model's, a durable tool's, and each undo.
 """
 
-import functools
-from collections.abc import Sequence
-from typing import Any
+from collections import deque
+from collections.abc import AsyncIterable, Iterable
+from math import inf
+from typing import Self
 
 import trio
 
-from .._core import journal as j
-from .._core.errors import AgentError, ToolCancelled, raise_as_it_was, ungroup
-from .._tools.call import Call, Suspended, try_token
-from .._tools.conclusion import conclude, log_errors
-from .._tools.signal import Reason
-from .execution import Execution
-from .failures import add_others
-from .reports import Kind, Report, announce
-from .routes import Route
+from .._core.errors import ToolCancelled, raise_as_it_was, ungroup
+from .._core.tree import holds_up_others
+from .._tools.signal import CancelReason, watch_for_cancellation
+from .call import Call, Ended, Report, take_token
+from .conclusion import Conclusion
+from .failures import add_others, prevailing
 
 
-class ToolTurn:
-    def __init__(self, x: Execution, calls: Sequence[Call], route: Route) -> None:
-        self._x = x
-        self._calls = calls
-        self._admitted = 0  # how many of `_calls` have been given a slot
-        self._unspawned: list[Call | None] = []  # their tasks have yet to begin
-        self._running: dict[Call, None] = {}  # in call order
-        self._limiter, self._send, self._receive = route.limiter, route.send, route.receive
-        self._uncollected = 0
-        self._latest: Report | None = None  # if it has yet to be collected
-        self._expecting_more = False
-        self._first_wave = True
-        self._watcher: trio.CancelScope | None = None
-        self._aborted = False
-        self._failures: dict[Call, Sequence[AgentError]] = {}  # in the order they failed
+@trio.lowlevel.enable_ki_protection
+async def run_turn(
+    calls: Iterable[Call] | AsyncIterable[Call], concurrency: int = 1
+) -> list[Conclusion]:
+    """Run `calls`, and return how those that were started ended, in call order.
+
+    Once every call has been cleaned up, this raises the first failure that fails the run, or else
+    whatever cancelled or interrupted the turn.
+    """
+    source = calls if isinstance(calls, AsyncIterable) else _Listed(calls)
+    return await _Turn(concurrency).run(source)
+
+
+class _Turn:
+    def __init__(self, concurrency: int) -> None:
+        self._concurrency = concurrency
+        self._limiter = trio.CapacityLimiter(concurrency)
+        self._results: dict[Call, Conclusion | None] = {}  # in call order. None while it runs.
+        self._admitted: deque[Call] = deque()  # these have a slot, and their task has yet to begin
+        self._failed_call: Call | None = None
         self._interruption: BaseException | None = None
+        self._stopped = False
+        self._held_up = False
+        self._watcher: trio.CancelScope | None = None
 
-    async def run(self) -> None:
-        """Raises the first failure, else whatever interrupted the turn."""
-        self._x.has_yielded = True
+    async def run(self, calls: AsyncIterable[Call]) -> list[Conclusion]:
+        send, receive = trio.open_memory_channel[Report](inf)
         try:
-            async with trio.open_nursery() as self._nursery:
-                try:
-                    self._admit()
-                    while self._running or self._expecting_more:
-                        self._collect(await self._receive.receive())
-                        self._collect_waiting()
-                        self._admit()
-                except BaseException:
-                    self._abort("cancelled")
-                    raise
-                finally:
-                    if self._watcher is not None:
-                        self._watcher.cancel()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._collect, receive)
+                with send:
+                    async for call in calls:
+                        if await self._wait_for_slot(call):
+                            self._watch_for(call, nursery)
+                            nursery.start_soon(self._run_next_call, send.clone(), nursery)
         except BaseException as error:
-            self._interrupted(ungroup(error))
-            self._collect_waiting()
-        if self._failures or self._interruption:
-            try:
-                raise_as_it_was(self._outcome())
-            finally:
-                self._failures, self._interruption = {}, None  # leave no cycle
-
-    def _admit(self) -> None:
-        """Give the free slots to the next calls."""
-        while self._admitted < len(self._calls) and not self._aborted:
-            call = self._calls[self._admitted]
-            if not try_token(self._limiter, call):
-                return
-            self._admitted += 1
-            self._running[call] = None
-            if self._watcher is None and call.sees_signal:
-                self._watcher = trio.CancelScope()
-                self._spawn(None)
-            self._spawn(call)
-
-    def _spawn(self, call: Call | None) -> None:
-        # Trio starts tasks in no fixed order, so each takes whatever is next in line.
-        self._unspawned.append(call)
-        self._nursery.start_soon(self._work, name="trio_agent call")
+            self._interrupt(ungroup(error))
+        self._collect_waiting(receive)  # what the calls reported after a cancellation
+        return self._results_in_order()
 
     @trio.lowlevel.enable_ki_protection
-    async def _work(self) -> None:
-        call = self._unspawned.pop(0)
-        if call is None:
-            await self._watch()
-            return
-        started = False
-        try:
-            started = await self._start(call)
-        except BaseException as error:
-            call.caught(error)
-        if started:
-            await call.run(self._nursery)
-            if call.context._deferred:
-                self._conclude(call)  # a failure stops the turn now, since cleanup may be slow
-        await call.clean_up()
-        entry = self._conclude(call)
-        if call.errors and call not in self._failures:
-            log_errors(call)
-        self._report("ended", call, entry if started or call.errors else None)
-        call.forget_errors()
+    async def _run_next_call(
+        self, send: trio.MemorySendChannel[Report], nursery: trio.Nursery
+    ) -> None:
+        # Trio starts tasks in no fixed order, so each task takes whichever call is next in line.
+        call = self._admitted.popleft()
+        with send:
+            if await call.start(send.send_nowait):
+                await self._work_within_timeout(call, nursery)
+                if call.has_cleanup:  # which may be slow, so a failure stops the others first
+                    self._stop_if_failed(call, call.conclusion())
+            conclusion = await call.finish()
+            self._stop_if_failed(call, conclusion)
+            send.send_nowait(Ended(call, conclusion))
 
-    async def _start(self, call: Call) -> bool:
-        """Take the call's limiters and journal its start. Returns whether it may go ahead."""
-        await trio.lowlevel.checkpoint_if_cancelled()
-        if self._x.log.durable or not call.try_to_start():
-            if not await self._wait_to_start(call):
-                return False
-        elif self._aborted and not self._first_wave:  # the first calls start as one
+    @staticmethod
+    async def _work_within_timeout(call: Call, nursery: trio.Nursery) -> None:
+        outer_deadline = trio.current_effective_deadline()
+        try:
+            with trio.move_on_after(call.timeout) as scope:
+                call.signal.start(scope, nursery, outer_deadline)
+                await call.work()
+        except BaseException as error:
+            call.seen.caught(error)
+        call.stop_clock()
+
+    @trio.lowlevel.enable_ki_protection
+    async def _collect(self, receive: trio.MemoryReceiveChannel[Report]) -> None:
+        try:
+            async for report in receive:
+                self._take(report)
+                self._collect_waiting(receive)
+        except BaseException:
+            self._stop("cancelled")
+            raise
+        finally:
+            if self._watcher is not None:
+                self._watcher.cancel()
+
+    def _collect_waiting(self, receive: trio.MemoryReceiveChannel[Report]) -> None:
+        for _ in range(receive.statistics().current_buffer_used):
+            self._take(receive.receive_nowait())
+
+    def _take(self, report: Report) -> None:
+        """Journal and announce a report at once. A result takes its call's place in the order."""
+        call = report.call
+        call.site.publish(report.publish)
+        if isinstance(report, Ended):
+            self._results[call] = report.conclusion
+            self._held_up |= self._concurrency == 1 and holds_up_others(call.record)
+            self._give_back_slot(call)
+
+    # Slots
+
+    async def _wait_for_slot(self, call: Call) -> bool:
+        """Wait for the limiter, and return whether the call may start."""
+        if not call.tool.parallel_safe:
+            self._limiter.total_tokens = 1  # so it waits until no other call is running
+        await take_token(self._limiter, call)
+        if self._stopped or (self._held_up and not call.may_overtake):
+            self._give_back_slot(call)
             return False
-        else:
-            self._write_start(call)
-        if self._x.watched:
-            call.context._publish = functools.partial(self._report_progress, call)
-            if call.tool.on_tool_called is None:  # that kind may pause without doing anything
-                self._report("started", call, None)
+        if not call.tool.parallel_safe:
+            self._limiter.total_tokens = 1  # the call before may have put it back
+        self._results[call] = None
+        self._admitted.append(call)
         return True
 
-    async def _wait_to_start(self, call: Call) -> bool:
-        with call.context.signal._new_scope():
-            await call.wait_to_start()
-            await trio.lowlevel.checkpoint_if_cancelled()
-            self._write_start(call)
-            try:
-                await self._save()
-                await trio.lowlevel.checkpoint_if_cancelled()
-            except BaseException:
-                self._write(j.CallWithdrawn(call.context.tool_call.id))
-                raise
-            return True
-        return False
+    def _give_back_slot(self, call: Call) -> None:
+        self._limiter.release_on_behalf_of(call)
+        if not call.tool.parallel_safe:
+            self._limiter.total_tokens = self._concurrency
 
-    def _write_start(self, call: Call) -> None:
-        repeatable = call.tool.idempotent or call.tool.read_only
-        self._write(j.CallStarted(call.context.tool_call.id, self._x.sources.now(), repeatable))
+    # Failures and cancellations
 
-    def _write(self, entry: j.Entry) -> None:
-        self._x.log.write(entry)
+    def _watch_for(self, call: Call, nursery: trio.Nursery) -> None:
+        """A tool that can read its signal must find the right reason there the moment it wakes."""
+        if self._watcher is None and call.sees_signal:
+            self._watcher = trio.CancelScope()
+            nursery.start_soon(watch_for_cancellation, self._watcher, self._note_cancellation)
 
-    async def _save(self) -> None:
-        await self._x.log.save()
+    def _note_cancellation(self) -> None:
+        for call in self._results:
+            call.signal.note("cancelled")
 
-    async def _watch(self) -> None:
-        """Fix the signals' reason at the very moment that an enclosing scope is cancelled.
+    def _stop_if_failed(self, call: Call, conclusion: Conclusion) -> None:
+        if conclusion.interruption is not None:
+            self._interrupt(conclusion.interruption)
+        if conclusion.failures:
+            self._failed_call = self._failed_call or call
+            self._stop("sibling_failed")
 
-        A tool may look before the collector has been woken. Trio calls `abort` at once.
-        """
-
-        def abort(_raise_cancel: object) -> trio.lowlevel.Abort:
-            for call in self._running:
-                call.context.signal._note("cancelled")
-            return trio.lowlevel.Abort.SUCCEEDED
-
-        assert self._watcher is not None
-        with self._watcher:
-            await trio.lowlevel.wait_task_rescheduled(abort)
-
-    def _conclude(self, call: Call) -> j.CallEnded | j.CallWaits:
-        entry, failures = conclude(call, self._x.agent.on_tool_error, self._x.sources.now())
-        if call.interruption is not None:
-            self._interrupted(call.interruption)
-        if failures:
-            self._failures[call] = failures
-            self._abort("sibling_failed")
-        return entry
-
-    def _interrupted(self, error: BaseException) -> None:
-        if isinstance(error, Suspended | ToolCancelled):
+    def _interrupt(self, error: BaseException) -> None:
+        if isinstance(error, ToolCancelled):
             return
         if self._interruption is None or isinstance(self._interruption, trio.Cancelled):
             self._interruption = error
         if not isinstance(error, trio.Cancelled):
-            self._abort("cancelled")
+            self._stop("cancelled")
 
-    def _abort(self, reason: Reason) -> None:
-        self._aborted = True
-        for call in list(self._running):
-            call.context.signal._cancel(reason)
+    def _stop(self, reason: CancelReason) -> None:
+        self._stopped = True
+        for call, result in list(self._results.items()):
+            if result is None:
+                call.signal.cancel(reason)
 
-    def _report(self, kind: Kind, call: Call, value: Any) -> None:
-        self._latest = report = (kind, call, value)
-        self._send.send_nowait(report)
-        self._uncollected += 1
+    def _results_in_order(self) -> list[Conclusion]:
+        results = [result for result in self._results.values() if result is not None]
+        first = self._results[self._failed_call] if self._failed_call else None
+        error = self._interruption
+        if first is not None and first.failures:
+            failure = add_others(first.failures[0], [e for r in results for e in r.failures])
+            error = failure if error is None else prevailing(failure, error)
+            del failure
+        if error is None:
+            return results
+        try:
+            raise_as_it_was(error)
+        finally:  # the traceback refers to this turn, which would make a cycle
+            self._results, self._interruption = {}, None
+            del error, first, results
 
-    def _report_progress(self, call: Call, value: Any) -> None:
-        """Values that one call publishes in a row share a report."""
-        latest = self._latest
-        if latest is not None and latest[1] is call and latest[0] == "progress":
-            latest[2].append(value)
-        else:
-            self._report("progress", call, [value])
 
-    def _collect_waiting(self) -> None:
-        while self._uncollected:
-            self._collect(self._receive.receive_nowait())
+class _Listed:
+    """Calls that are all known at the start, in the form of those that arrive over time."""
 
-    def _collect(self, report: Report | None) -> None:
-        self._first_wave = False
-        if report is None:
-            return
-        self._uncollected -= 1
-        self._latest = None
-        kind, call, _ = report
-        if kind == "ended":
-            del self._running[call]
-            self._limiter.release_on_behalf_of(call)
-        self._publish(report)
+    def __init__(self, calls: Iterable[Call]) -> None:
+        self._calls = iter(calls)
 
-    def _publish(self, report: Report) -> None:
-        x, (kind, call, value) = self._x, report
-        if kind == "ended":
-            if value is None:
-                return
-            x.write_state()
-            x.log.write(value)
-            x.log.save_soon()
-        if x.watched:
-            announce(x, kind, call, value)
+    def __aiter__(self) -> Self:
+        return self
 
-    def _outcome(self) -> BaseException:
-        interruption = self._interruption
-        if not self._failures:
-            assert interruption is not None
-            return interruption
-        first = next(iter(self._failures.values()))[0]
-        add_others(first, [each for call in self._calls for each in self._failures.get(call, ())])
-        if interruption is None or isinstance(interruption, trio.Cancelled):
-            return first
-        self._x.fail(first)
-        return interruption
+    async def __anext__(self) -> Call:
+        if (call := next(self._calls, None)) is None:
+            raise StopAsyncIteration
+        return call

@@ -1,1 +1,1 @@
-"""Defining a tool, and running one call of it."""
+"""Defining a tool, and what a tool sees while it runs."""

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
+import attrs
 import trio
 
 T = TypeVar("T")
@@ -70,3 +71,15 @@ def _binds(signature: inspect.Signature, count: int) -> bool:
     except TypeError:
         return False
     return True
+
+
+def show_options(fn: Callable[..., Any], fields: "Iterable[attrs.Attribute[Any]]") -> None:
+    """Make `help(fn)` list `fields`, with their defaults, in place of `**options`."""
+    signature = inspect.signature(fn)
+    named = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    named += [
+        inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+        for field in fields
+        if field.name not in signature.parameters and field.default is not attrs.NOTHING
+    ]
+    fn.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]

@@ -3,22 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, Literal, get_args
 
-from .._core.jsontext import valid_text
-
 OnError = Literal["fail-run", "return-to-model"]
-
-_TEXT, _NUMBER = (str | None, "a string"), (int | float | None, "a number")
-PER_TURN: dict[str, tuple[Any, str]] = {
-    "tools": (Iterable | None, "a list of tools"),
-    "models": (Iterable | None, "a list of names"),
-    "model": _TEXT,
-    "instructions": _TEXT,
-    "tool_choice": _TEXT,
-    "reasoning_effort": _TEXT,
-    "temperature": _NUMBER,
-    "top_p": _NUMBER,
-    "max_output_tokens": _NUMBER,
-}
+"""What becomes of a tool's exception."""
 
 
 def check_seconds(name: str, value: Any, *, zero: bool = False) -> float:
@@ -55,17 +41,13 @@ def check_on_error(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be 'fail-run' or 'return-to-model', not {value!r}")
 
 
-def check_setting(name: str, value: Any, tool_class: type) -> Any:
-    """The value of a `PER_TURN` option, in the form that a request carries."""
-    check_type(name, value, *PER_TURN[name])
-    if name in ("tools", "models"):
-        if isinstance(value, str):
-            raise TypeError(f"{name} must be a list, not a string")
-        wanted = (
-            (tool_class, "made by @tool or define_tool") if name == "tools" else (str, "a name")
-        )
-        for each in (value := tuple(value or ())):
-            check_type(f"each of {name}", each, *wanted)
-    elif name == "max_output_tokens" and value is not None:
-        check_count(name, value)
-    return valid_text(value) if isinstance(value, str) else value
+def check_options(given: Iterable[str], known: Iterable[str]) -> None:
+    """Raise `TypeError` for an option that is not `known`, suggesting the nearest that is."""
+    known = list(known)
+    for name in given:
+        if name not in known:
+            import difflib
+
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f" (did you mean {nearest[0]}?)" if nearest else ""
+            raise TypeError(f"unexpected option: {name}{hint}")

@@ -1,42 +1,74 @@
 """`ToolContext`: what a tool can see of its run, and do to it."""
 
 import os
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Generic, Protocol
+from typing import Any, Generic, Protocol
 
 import trio
 from typing_extensions import TypeVar, TypeVarTuple, Unpack
 
-from .._core.errors import SchemaValidationError
 from .._core.messages import ToolCall
-from .._core.sources import Sources
+from .._core.run import Output_co, Run
 from .._schema.schema import Invalid
 from .._schema.values import to_json
 from .process import open_process
 from .signal import CancelSignal
 
-if TYPE_CHECKING:
-    from .definition import Tool
-
 Deps_co = TypeVar("Deps_co", covariant=True, default=Any)
+Output = TypeVar("Output")
 Args = TypeVarTuple("Args")
 
 
+class AnyTool(Protocol):
+    """A `Tool`, described here by its shape because a `Tool` refers to `ToolContext`."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def durable(self) -> bool: ...
+
+
+class AnyAgent(Protocol[Output_co]):
+    """An `Agent`, likewise."""
+
+    async def restore(self, run: Run[Any]) -> Run[Output_co]: ...
+
+
+class NestedCalls(Protocol):
+    """The engine's side of a durable tool's own calls."""
+
+    async def call(self, tool: Any, input: Any, key: str | None) -> Any: ...
+    async def run(self, agent: Any, input: object, key: str | None) -> Any: ...
+    async def sleep(self, seconds: float) -> None: ...
+    async def wait_for(self, name: str, seconds: float | None) -> Any: ...
+
+
 class Host(Protocol):
-    """The run, as its tools see it. `state` is JSON, and is replaced but never mutated."""
-
-    run_id: str
-    agent_id: str
-    deps: Any
-    state: Any
-    sources: Sources
+    """The engine's side of a context."""
 
     @property
-    def max_preliminary_results(self) -> int: ...
+    def run_id(self) -> str: ...
     @property
-    def hide_tool_errors(self) -> bool: ...
+    def agent_id(self) -> str: ...
+    @property
+    def step_index(self) -> int: ...
+    @property
+    def tool_call(self) -> ToolCall: ...
+    @property
+    def deps(self) -> Any: ...
+    @property
+    def signal(self) -> CancelSignal: ...
+    @property
+    def idempotency_key(self) -> str: ...
+    @property
+    def state(self) -> Any: ...
+    @property
+    def cleanup_timeout(self) -> float: ...
+    def change_state(self, fn: Callable[[], Any]) -> None: ...
+    def emit_progress(self, value: Any) -> None: ...
+    def defer(self, fn: Callable[..., object], args: tuple[Any, ...]) -> None: ...
+    def nested_calls(self, method: str) -> NestedCalls: ...
 
 
 def as_json(value: object, what: str) -> Any:
@@ -54,34 +86,49 @@ class ToolContext(Generic[Deps_co]):
     has ended or been abandoned, progress and changes of state are ignored.
     """
 
-    __slots__ = (
-        "_closed", "_deferred", "_host", "_progress", "_progress_count", "_publish", "_refusal",
-        "_tool", "agent_id", "deps", "run_id", "signal", "step_index", "tool_call",
-    )  # fmt: skip
+    __slots__ = ("_host",)
 
-    def __init__(self, host: Host, tool: "Tool", tool_call: ToolCall, step_index: int) -> None:
-        self.run_id: str = host.run_id
-        self.agent_id: str = host.agent_id
-        self.step_index: int = step_index
-        self.tool_call: ToolCall = tool_call
-        self.deps: Deps_co = host.deps
-        self.signal: CancelSignal = CancelSignal()
+    def __init__(self, host: Host) -> None:
         self._host = host
-        self._tool = tool
-        self._closed = False
-        self._progress: deque[tuple[float, Any]] | None = None
-        self._progress_count = 0
-        self._publish: Callable[[Any], None] | None = None
-        self._refusal: SchemaValidationError | None = None
-        self._deferred: list[tuple[Callable[..., object], tuple[Any, ...]]] | None = None
 
     def __repr__(self) -> str:
         return f"<ToolContext of call {self.tool_call.id} to {self.tool_call.name}>"
 
     @property
+    def run_id(self) -> str:
+        """The run's id."""
+        return self._host.run_id
+
+    @property
+    def agent_id(self) -> str:
+        """The agent whose model made the call."""
+        return self._host.agent_id
+
+    @property
+    def step_index(self) -> int:
+        """The step that the call belongs to, from 0."""
+        return self._host.step_index
+
+    @property
+    def tool_call(self) -> ToolCall:
+        """The call. One that a durable tool made has an id like `outer/key`."""
+        return self._host.tool_call
+
+    @property
+    def deps(self) -> Deps_co:
+        """The live objects that were given to `run`. They are never stored."""
+        deps: Deps_co = self._host.deps
+        return deps
+
+    @property
+    def signal(self) -> CancelSignal:
+        """Says whether the call has been cancelled, and why."""
+        return self._host.signal
+
+    @property
     def idempotency_key(self) -> str:
         """Unique to this call of this run, and the same if the call is run again."""
-        return f"{self.run_id}:{self.tool_call.id}"
+        return self._host.idempotency_key
 
     @property
     def state(self) -> Any:
@@ -89,50 +136,63 @@ class ToolContext(Generic[Deps_co]):
         return to_json(self._host.state)
 
     def set_state(self, value: Any) -> None:
-        """Replace the run's state. Raises `ValueError` if `value` is not JSON."""
+        """Replace the run's state.
+
+        Args:
+            value: The new state.
+
+        Raises:
+            ValueError: It is not JSON.
+        """
         state = as_json(value, "state")
-        self._atomically(lambda: setattr(self._host, "state", state))
+        self._host.change_state(lambda: state)
 
     def update_state(self, fn: Callable[[Any], Any]) -> None:
-        """Replace the state with `fn(state)` at once, so that parallel calls lose nothing.
+        """Change the run's state in one step, so that parallel calls lose nothing.
 
-        `fn` is a plain function. It may instead change its argument and return `None`.
+        Args:
+            fn: A plain function that is given a copy of the state. It returns the new state, or
+                changes its argument and returns `None`.
+
+        Raises:
+            ValueError: The new state is not JSON.
         """
 
-        def update() -> None:
+        def updated() -> Any:
             state = self.state
             returned = fn(state)
-            self._host.state = as_json(state if returned is None else returned, "state")
+            return as_json(state if returned is None else returned, "state")
 
-        self._atomically(update)
+        self._host.change_state(updated)
 
     def emit_progress(self, value: Any) -> None:
         """Publish a preliminary result, without waiting for anyone to read it.
 
-        Raises `SchemaValidationError` if it is not JSON or fails the tool's `event_schema`.
+        Args:
+            value: The progress.
+
+        Raises:
+            SchemaValidationError: It is not JSON, or fails the tool's `event_schema`.
         """
-        if self._closed:
-            return
-        try:
-            value = self._tool._check_progress(value)
-        except Invalid as problem:
-            self._refusal = self._tool._refusal("tool_event", self.tool_call.id, problem)
-            raise self._refusal from problem.__cause__
-        if self.signal._live:
-            self.signal._on_loop(self._keep_progress, value)
+        self._host.emit_progress(value)
 
     @trio.lowlevel.enable_ki_protection
     def defer(self, fn: Callable[[Unpack[Args]], object], *args: Unpack[Args]) -> None:  # noqa: UP044
-        """Call `fn(*args)`, plain or async, when the call ends, however it ends.
+        """Call `fn(*args)` when the call ends, however it ends.
 
-        The last one deferred runs first. Each is shielded from cancellation for the tool's
+        The last function deferred runs first. Each is shielded from cancellation for the tool's
         `cleanup_timeout`. If one raises, the rest still run and the call fails.
+
+        Args:
+            fn: A plain or async function.
+            *args: Its arguments.
+
+        Raises:
+            RuntimeError: The tool is not running.
         """
         if not callable(fn):
             raise TypeError(f"defer takes a function and its arguments, not {type(fn).__name__}")
-        if self._deferred is None:
-            raise RuntimeError("defer works only while the tool is running")
-        self._deferred.append((fn, args))
+        self._host.defer(fn, args)
 
     def open_process(
         self, command: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], **options: Any
@@ -150,25 +210,81 @@ class ToolContext(Generic[Deps_co]):
         Raises:
             OSError: The program cannot be started.
         """
-        options.setdefault("cleanup_timeout", self._tool.cleanup_timeout)
+        options.setdefault("cleanup_timeout", self._host.cleanup_timeout)
         return open_process(command, **options)
 
-    def _keep_progress(self, value: Any) -> None:
-        if self._closed:
-            return
-        if self._progress is None:
-            self._progress = deque(maxlen=self._host.max_preliminary_results)
-        self._progress.append((self._host.sources.now(), value))
-        self._progress_count += 1
-        if self._publish is not None:
-            self._publish(value)
+    async def call(
+        self, tool: AnyTool, input: Mapping[str, Any] | None = None, key: str | None = None
+    ) -> Any:
+        """In a `durable=True` tool, call another tool as the model would.
 
-    def _atomically(self, change: Callable[[], None]) -> None:
-        def unless_closed() -> None:
-            if not self._closed:
-                change()
+        The call is validated, timed, approved, wrapped in middleware and journalled. If it has
+        to wait for a person, the run pauses. When the durable tool is entered again, a call that
+        has ended gives the same result or error without running. Cancelling this cancels the call.
 
-        if self._closed or not self.signal._live or self.signal._on_trio_thread():
-            unless_closed()
-        else:
-            trio.from_thread.run_sync(unless_closed, trio_token=self.signal._token)
+        Args:
+            tool: The tool. The agent need not have it.
+            input: Its arguments.
+            key: Tells this call from the tool's others. By default it is the tool's id and a
+                count, so calls of one tool from parallel tasks need keys of their own.
+
+        Returns:
+            The result, as JSON values.
+
+        Raises:
+            ToolError: The tool raised one, or a person rejected the call.
+            ToolFailedError: The tool raised anything else.
+            ToolTimeoutError: It ran past its timeout.
+            SchemaValidationError: The input or the result is invalid.
+            RuntimeError: This tool is not durable, or the calls nest too deeply.
+        """
+        return await self._host.nested_calls("call").call(tool, input, key)
+
+    async def run(self, agent: AnyAgent[Output], input: object, key: str | None = None) -> Output:
+        """In a `durable=True` tool, run a sub-agent as one call. In other ways it is like `call`.
+
+        Args:
+            agent: The agent. It uses this run's client and `deps`.
+            input: Anything that `agent.run` takes.
+            key: As for `call`.
+
+        Returns:
+            The agent's typed output.
+
+        Raises:
+            ToolError: The agent stopped without an answer.
+            ToolFailedError: Its run failed.
+        """
+        output: Output = await self._host.nested_calls("run").run(agent, input, key)
+        return output
+
+    async def sleep(self, seconds: float) -> None:
+        """In a `durable=True` tool, pause the run for a while. A paused run holds no task.
+
+        Args:
+            seconds: How long. The deadline stands as it was first saved.
+
+        Raises:
+            RuntimeError: This tool is not durable.
+        """
+        await self._host.nested_calls("sleep").sleep(seconds)
+
+    async def wait_for(self, name: str, timeout: float | None = None) -> Any:  # noqa: ASYNC109
+        """In a `durable=True` tool, pause the run until `store.deliver(run_id, name, value)`.
+
+        A continuation's `tool_outputs` can give the value too, under `name` or the pending id.
+
+        Args:
+            name: Names the delivery. Each name serves one wait of a run.
+            timeout: The most seconds to wait. The deadline stands as it was first saved.
+
+        Returns:
+            The value, as JSON values.
+
+        Raises:
+            trio.TooSlowError: Nothing was delivered before the deadline.
+            ToolError: A person rejected the wait.
+            ValueError: The run has waited for this name before.
+            RuntimeError: This tool is not durable.
+        """
+        return await self._host.nested_calls("wait_for").wait_for(name, timeout)

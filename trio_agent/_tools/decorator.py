@@ -4,19 +4,20 @@ import functools
 from collections.abc import Callable
 from typing import Any, Unpack, get_origin, overload
 
+from .._schema.compile import compile_schema
 from .._schema.schema import Schema
-from .callbacks import is_async
+from .callbacks import is_async, show_options
 from .context import ToolContext
-from .definition import Body, FunctionOptions, Tool
+from .definition import TOOL_FIELDS, Body, Tool, ToolOptions, new_tool
 
 
 @overload
 def tool(
-    fn: Callable[..., Any], /, *, id: str | None = None, **options: Unpack[FunctionOptions]
+    fn: Callable[..., Any], /, *, id: str | None = None, **options: Unpack[ToolOptions]
 ) -> Tool: ...
 @overload
 def tool(
-    *, id: str | None = None, **options: Unpack[FunctionOptions]
+    *, id: str | None = None, **options: Unpack[ToolOptions]
 ) -> Callable[[Callable[..., Any]], Tool]: ...
 def tool(
     fn: Callable[..., Any] | None = None, /, *, id: str | None = None, **options: Any
@@ -27,10 +28,19 @@ def tool(
     into those types. A parameter annotated `ToolContext` is passed, and hidden from the model.
     Callbacks such as `require_approval` get the built arguments as a dict.
 
-    Raises `TypeError` or `ValueError` for a mistake in the definition.
+    Args:
+        fn: An async function or generator, which runs in a task, or a plain one, in a thread.
+        id: The name that the model calls it by. By default, the function's name.
+        **options: The other fields of `Tool`, which describes each.
+
+    Raises:
+        TypeError: A type hint is not supported, or an option is unknown or has the wrong type.
+        ValueError: An option has a wrong value.
     """
     if fn is None:
         return functools.partial(tool, id=id, **options)
+    if isinstance(fn, Tool):
+        raise TypeError(f"{fn!r} is a tool already: change its options with attrs.evolve")
     if not callable(fn):
         raise TypeError(f"@tool takes a function, not {fn!r}; to name it, write @tool(id=...)")
     from .._schema.signature import read_signature
@@ -40,10 +50,13 @@ def tool(
         raise TypeError(f"{fn!r} has no name: give its tool an id")
     if next(iter(signature.parameters.get("properties", ())), None) in ("self", "cls"):
         raise TypeError(f"tool {id!r} is an unbound method: write tool(instance.{signature.name})")
+    shape, build = compile_schema(signature.parameters), signature.build
     derived: dict[str, Any] = {
         "description": signature.description,
-        "parameters": signature.parameters,
-        "input_schema": Schema(validate=signature.build, json_schema=None),
-        "execute": Body(signature.call, is_async(fn), signature.takes_context),
+        "input_schema": Schema(lambda value: build(shape.validate(value)), shape.json_schema),
+        "execute": Body(signature.call, is_async(fn), signature.takes_context, fn),
     }
-    return Tool(id=id, **(derived | options))
+    return new_tool(id=id, **(derived | options))
+
+
+show_options(tool, [field for field in TOOL_FIELDS if field.name in ToolOptions.__optional_keys__])

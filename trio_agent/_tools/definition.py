@@ -1,7 +1,8 @@
 """`Tool`: a definition, checked and compiled once."""
 
+import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack
 
 import attrs
@@ -9,20 +10,29 @@ import trio
 
 from .._core.attachments import File, Image
 from .._core.errors import SchemaValidationError, Target
+from .._core.jsontext import valid_text
 from .._schema.compile import compile_schema
 from .._schema.schema import Invalid, Schema
 from .._schema.values import to_json, validate_value
-from .callbacks import check_takes_turn, is_async, takes_second, with_second
-from .checks import OnError, check_count, check_on_error, check_seconds, check_setting, check_type
+from .callbacks import check_takes_turn, is_async, show_options, takes_second, with_second
+from .checks import OnError, check_count, check_on_error, check_options, check_seconds, check_type
 from .context import ToolContext
 
 T = TypeVar("T")
-OfCall = Callable[[Any], Any] | Callable[[Any, ToolContext[Any]], Any]
+CallCallback = Callable[[Any], Any] | Callable[[Any, ToolContext[Any]], Any]
+"""`fn(input)` or `fn(input, context)`, plain or async."""
 
-NEXT_TURN_PARAMS = ("model", "instructions", "temperature", "max_output_tokens", "top_p", "tools")
+_NEXT_TURN_PARAMS: dict[str, tuple[Any, str]] = {
+    "model": (str | None, "a string"),
+    "instructions": (str | None, "a string"),
+    "temperature": (int | float | None, "a number"),
+    "max_output_tokens": (int | None, "an integer"),
+    "top_p": (int | float | None, "a number"),
+    "tools": (Iterable | None, "a list of tools"),
+}
 _ATTACHMENTS = frozenset({Image, File})
 _ID = re.compile(r"[a-zA-Z0-9_-]{1,64}")
-_REFUSED: dict[Target, str] = {
+_INVALID: dict[Target, str] = {
     "tool_input": "invalid arguments for tool {!r}",
     "tool_output": "tool {!r} gave an invalid result",
     "tool_event": "tool {!r} published invalid progress",
@@ -34,6 +44,7 @@ class Final(Generic[T]):
     """A generator tool's result. Whatever else it yields is progress."""
 
     value: T
+    """The result."""
 
 
 @attrs.frozen
@@ -43,74 +54,141 @@ class Body:
     call: Callable[[Any, Any], Any]
     is_async: bool
     takes_context: bool
+    function: Callable[..., Any] | None = None  # what `@tool` decorated
 
     def __call__(self, input: Any, context: ToolContext[Any]) -> Any:
         return self.call(input, context)
 
 
+@attrs.frozen
+class CompiledTool:
+    """A tool's options in the form that the engine uses. Each check raises `Invalid`."""
+
+    id: str
+    body: Body | None  # None if the application does the work
+    in_thread: bool
+    callbacks: Mapping[str, Callable[[Any, Any], Any]]  # the options that are functions
+    input_checks: tuple[Callable[[Any], Any], ...]
+    check_output: Callable[[Any], Any]
+    check_progress: Callable[[Any], Any]
+
+    def check_input(self, value: Any) -> Any:
+        for check in self.input_checks:
+            value = check(value)
+        return value
+
+    def check_result(self, value: Any) -> tuple[Any, tuple[Image | File, ...]]:
+        """The result as JSON, and the images and files that were in it."""
+        parts = (value,) if type(value) in _ATTACHMENTS else value
+        if type(parts) not in (list, tuple) or _ATTACHMENTS.isdisjoint(map(type, parts)):
+            return self.check_output(value), ()
+        attachments = tuple(part for part in parts if isinstance(part, Image | File))
+        rest = [part for part in parts if not isinstance(part, Image | File)]
+        if all(isinstance(part, str) for part in rest):
+            rest = ["\n".join(rest)]
+        return self.check_output(rest[0] if len(rest) == 1 else rest), attachments
+
+    def error(self, target: Target, call_id: str, problem: Exception) -> SchemaValidationError:
+        """The public error for a value that failed one of the checks."""
+        error = SchemaValidationError(
+            f"{_INVALID[target].format(self.id)}: {problem}",
+            target=target,
+            tool_name=self.id,
+            tool_call_id=call_id,
+        )
+        error.__cause__ = problem.__cause__ if isinstance(problem, Invalid) else problem
+        return error
+
+
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Tool:
-    """Something that a model can call. Make one with `define_tool` or `@tool`.
+    """Something that a model can call. Make one with `@tool` or `define_tool`.
 
-    Its options can be read as attributes, and `attrs.evolve` gives a changed copy.
+    Its options can be read as attributes, and `attrs.evolve` gives a changed copy. Callbacks may
+    be plain or async. Plain ones run on Trio's thread, except for `execute` and `undo`.
     """
 
     id: str
+    """The name that the model calls it by: 1 to 64 letters, digits, `_` and `-`."""
     description: str = ""
+    """Tells the model what the tool is for."""
     parameters: Mapping[str, Any] = attrs.field(default=None)
-    execute: OfCall | Literal[False] | None = None
-    timeout: float | OfCall | None = None
+    """The JSON Schema of the arguments. By default it is derived from `input_schema`."""
+    execute: CallCallback | Literal[False] | None = None
+    """Does the work. With `False`, the run pauses until the application supplies the output."""
+    timeout: float | CallCallback | None = None
+    """The most seconds that a call may take, or a function that gives them."""
     cleanup_timeout: float = 5
+    """Seconds for each `defer`, for `undo`, and for a cancelled thread or process to end."""
     input_schema: Any = None
+    """Validates the arguments. What it returns is the tool's input."""
     output_schema: Any = None
+    """Validates the result."""
     event_schema: Any = None
-    on_tool_called: OfCall | None = None
-    on_response_received: OfCall | None = None
-    require_approval: bool | OfCall = False
+    """Validates each value of progress."""
+    on_tool_called: CallCallback | None = None
+    """Takes the place of `execute`. A value is the result, and `None` pauses the run."""
+    on_response_received: CallCallback | None = None
+    """Checks or transforms an output that the application supplies."""
+    require_approval: bool | CallCallback = False
+    """Whether a call waits for a person's approval."""
     on_error: OnError | None = None
+    """`"fail-run"` or `"return-to-model"`. By default, the agent's `on_tool_error`."""
     next_turn_params: Mapping[str, Any] | None = None
+    """Agent options for the one request that follows a completed call."""
     read_only: bool = False
+    """The tool changes nothing, so a call may run again, start early, or overtake another."""
     idempotent: bool = False
-    limiter: trio.CapacityLimiter | OfCall | None = None
+    """A call that was cut short may run again, with the same `idempotency_key`."""
+    durable: bool = False
+    """The tool's effects are all in its `context.call`s, so it is safe to enter it again."""
+    undo: Callable[[Any, Any, ToolContext[Any]], Any] | None = None
+    """`fn(input, result, context)`, which reverses a call if the durable call around it fails."""
+    parallel_safe: bool = True
+    """With `False`, no other call of its turn runs beside a call of this tool."""
+    pinned: bool = False
+    """With `True`, no history strategy clears or leaves out this tool's results."""
+    limiter: trio.CapacityLimiter | CallCallback | None = None
+    """Bounds this tool's calls across all the runs that share the limiter."""
     isolation: Literal["process"] | None = None
+    """With `"process"`, a plain function runs in a process of its own, which can be killed."""
     max_result_chars: int = 200_000
+    """How much of a result the model sees. It gets the head and the tail."""
 
-    _body: Body | None = attrs.field(init=False)
-    _input: tuple[Callable[[Any], Any], ...] = attrs.field(init=False)
-    _check_output: Callable[[Any], Any] = attrs.field(init=False)
-    _check_progress: Callable[[Any], Any] = attrs.field(init=False)
-    _in_thread: bool = attrs.field(init=False)
-    _hooks: dict[str, Callable[[Any, Any], Any]] = attrs.field(init=False)
+    # `attrs.evolve` passes `parameters` on. This tells us when it was derived, and must be again.
+    _derived_parameters: Mapping[str, Any] | None = None
+    compiled: CompiledTool = attrs.field(init=False)
+    """For the library's own use."""
 
     def __attrs_post_init__(self) -> None:
         check_type("a tool's id", self.id, str, "a string")
         if not _ID.fullmatch(self.id):
             raise ValueError(f"a tool's id is 1 to 64 letters, digits, _ and -, not {self.id!r}")
+        given = None if self.parameters is self._derived_parameters else self.parameters
         try:
             self._check_options()
-            parameters, input_checks = _compile_input(self.parameters, self.input_schema)
-            body = self._compile_body()
-            compiled = {
-                "parameters": parameters,
-                "_input": input_checks,
-                "_check_output": _compile_outgoing(self.output_schema),
-                "_check_progress": _compile_outgoing(self.event_schema),
-                "_body": body,
-                "_in_thread": body is not None and not body.is_async and not self.isolation,
-                "_hooks": {
-                    name: with_second(getattr(self, name), name)
-                    for name in ("timeout", "limiter", "require_approval", "on_response_received")
-                    if callable(getattr(self, name))
-                },
-            }
+            parameters, input_checks = _compile_input(given, self.input_schema)
+            compiled = self._compile(input_checks)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"tool {self.id!r}: {error}") from error.__cause__
-        for name, value in compiled.items():
-            object.__setattr__(self, name, value)
+        object.__setattr__(self, "description", valid_text(self.description))
+        object.__setattr__(self, "parameters", parameters)
+        object.__setattr__(self, "_derived_parameters", parameters if given is None else None)
+        object.__setattr__(self, "compiled", compiled)
 
     def __repr__(self) -> str:
         return f"<Tool {self.id}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the function that the tool was made from, with no validation and no timeout.
+
+        This is for unit tests. `trio_agent.testing.call_tool` calls a tool as a run would.
+        """
+        function = self.execute.function if isinstance(self.execute, Body) else self.execute
+        if not callable(function):
+            raise TypeError(f"tool {self.id!r} has no function to call")
+        return function(*args, **kwargs)
 
     def _check_options(self) -> None:
         check_type("description", self.description, str, "a string")
@@ -124,78 +202,83 @@ class Tool:
             ("require_approval", bool, "a bool or a function"),
             ("limiter", trio.CapacityLimiter | None, "a trio.CapacityLimiter or a function"),
             ("on_response_received", type(None), "a function"),
+            ("undo", type(None), "a function"),
         ):
             if not callable(getattr(self, name)):
                 check_type(name, getattr(self, name), kind, wanted)
-        check_type("read_only", self.read_only, bool, "a bool")
-        check_type("idempotent", self.idempotent, bool, "a bool")
+        for name in ("read_only", "idempotent", "durable", "parallel_safe", "pinned"):
+            check_type(name, getattr(self, name), bool, "a bool")
+        if self.undo is not None:
+            _check_undo(self.undo)
         check_type("next_turn_params", self.next_turn_params, Mapping | None, "a dict")
         for name, value in (self.next_turn_params or {}).items():
-            if name not in NEXT_TURN_PARAMS:
-                raise ValueError(f"next_turn_params can set {NEXT_TURN_PARAMS}, not {name!r}")
-            if callable(value):
-                check_takes_turn(name, value)
-            else:
-                check_setting(name, value, Tool)
+            _check_next_turn_param(name, value)
         if self.isolation not in (None, "process"):
             raise ValueError(f"isolation must be 'process' or None, not {self.isolation!r}")
 
-    def _compile_body(self) -> Body | None:
-        execute, body = self.execute, None
-        if self.on_tool_called is not None:
-            if execute is not None and execute is not False:
-                raise TypeError("give execute or on_tool_called, not both")
-            # Like every callback, and unlike `execute`, a plain one runs on Trio's thread.
-            body = Body(with_second(self.on_tool_called, "on_tool_called"), True, True)
-        elif execute is None:
-            raise TypeError("give execute (False if the application does it) or on_tool_called")
-        elif isinstance(execute, Body):
-            body = execute
-        elif execute is not False:
-            takes_context = takes_second(execute, "execute")
-            body = Body(with_second(execute, "execute"), is_async(execute), takes_context)
+    def _compile(self, input_checks: tuple[Callable[[Any], Any], ...]) -> CompiledTool:
+        body = self._compile_body()
         if self.isolation and (body is None or body.is_async):
             raise TypeError("isolation='process' needs a plain function as execute")
         if self.isolation and body is not None and body.takes_context:
             raise TypeError("a context cannot cross to another process: drop it, or isolation")
-        return body
-
-    def _check_input(self, value: Any) -> Any:
-        for check in self._input:
-            value = check(value)
-        return value
-
-    def _check_result(self, value: Any) -> tuple[Any, tuple[Image | File, ...]]:
-        """The result as JSON, and the images and files that were in it."""
-        parts = (value,) if type(value) in _ATTACHMENTS else value
-        if type(parts) not in (list, tuple) or _ATTACHMENTS.isdisjoint(map(type, parts)):
-            return self._check_output(value), ()
-        attachments = tuple(part for part in parts if isinstance(part, Image | File))
-        rest = [part for part in parts if not isinstance(part, Image | File)]
-        if all(isinstance(part, str) for part in rest):
-            rest = ["\n".join(rest)]
-        return self._check_output(rest[0] if len(rest) == 1 else rest), attachments
-
-    def _refusal(self, target: Target, call_id: str, problem: Exception) -> SchemaValidationError:
-        error = SchemaValidationError(
-            f"{_REFUSED[target].format(self.id)}: {problem}",
-            target=target,
-            tool_name=self.id,
-            tool_call_id=call_id,
+        if self.durable and (body is None or not body.is_async or self.on_tool_called):
+            raise TypeError("durable=True needs an async function, which can await context.call")
+        callbacks = {
+            name: with_second(getattr(self, name), name)
+            for name in ("timeout", "limiter", "require_approval", "on_response_received")
+            if callable(getattr(self, name))
+        }
+        return CompiledTool(
+            self.id,
+            body,
+            in_thread=body is not None and not body.is_async and not self.isolation,
+            callbacks=callbacks,
+            input_checks=input_checks,
+            check_output=_compile_outgoing(self.output_schema),
+            check_progress=_compile_outgoing(self.event_schema),
         )
-        error.__cause__ = problem.__cause__ if isinstance(problem, Invalid) else problem
-        return error
+
+    def _compile_body(self) -> Body | None:
+        execute = self.execute
+        if self.on_tool_called is not None:
+            if execute is not None and execute is not False:
+                raise TypeError("give execute or on_tool_called, not both")
+            # Like every callback, and unlike `execute`, a plain one runs on Trio's thread.
+            return Body(with_second(self.on_tool_called, "on_tool_called"), True, True)
+        if execute is None:
+            raise TypeError("give execute (False if the application does it) or on_tool_called")
+        if execute is False:
+            return None
+        if isinstance(execute, Body):
+            return execute
+        takes_context = takes_second(execute, "execute")
+        return Body(with_second(execute, "execute"), is_async(execute), takes_context)
 
 
-def compile_optional(spec: Any) -> Schema | None:
-    return None if spec is None else compile_schema(spec)
+def _check_undo(undo: Callable[..., Any]) -> None:
+    try:
+        inspect.signature(undo).bind(None, None, None)
+    except TypeError:
+        raise TypeError("undo must take three arguments: input, result and context") from None
+    except ValueError:  # some built-ins have no signature
+        pass
+
+
+def _check_next_turn_param(name: str, value: Any) -> None:
+    if name not in _NEXT_TURN_PARAMS:
+        raise ValueError(f"next_turn_params can set {tuple(_NEXT_TURN_PARAMS)}, not {name!r}")
+    if callable(value) and not isinstance(value, Tool):
+        check_takes_turn(name, value)
+    else:
+        check_type(name, value, *_NEXT_TURN_PARAMS[name])
 
 
 def _compile_input(
     parameters: Any, input_schema: Any
 ) -> tuple[Mapping[str, Any], tuple[Callable[[Any], Any], ...]]:
     """What the model is shown, and the checks that its arguments go through."""
-    own = compile_optional(input_schema)
+    own = input_schema if input_schema is None else compile_schema(input_schema)
     checks = () if own is None else (own.validate,)
     if parameters is None:
         shown = own.json_schema if own else None
@@ -214,60 +297,88 @@ def _admits_objects(schema: Mapping[str, Any]) -> bool:
 
 
 def _compile_outgoing(spec: Any) -> Callable[[Any], Any]:
-    """A function from what a tool gives to its checked JSON form, which raises `Invalid`."""
+    """A function from what a tool gives to its checked JSON form."""
     if spec is None:
         return to_json
-    schema = compile_schema(spec)
+    schema: Schema = compile_schema(spec)
     return lambda value: to_json(validate_value(schema, value))
 
 
-class RunningOptions(TypedDict, total=False):
-    """The options of any tool, a sub-agent included."""
+def tool_id(name: str) -> str:
+    """The nearest thing to `name` that is a valid id for a tool."""
+    return re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:64]
 
-    timeout: float | OfCall | None
+
+class SubAgentOptions(TypedDict, total=False):
+    """The options of `Tool` that `agent.as_tool` takes."""
+
+    timeout: float | CallCallback | None
     cleanup_timeout: float
-    require_approval: bool | OfCall
+    require_approval: bool | CallCallback
     on_error: OnError | None
     next_turn_params: Mapping[str, Any] | None
-    limiter: trio.CapacityLimiter | OfCall | None
+    limiter: trio.CapacityLimiter | CallCallback | None
     max_result_chars: int
+    parallel_safe: bool
+    pinned: bool
+    read_only: bool
 
 
-class FunctionOptions(RunningOptions, total=False):
-    """The options that `@tool` and `define_tool` share."""
+class ToolOptions(SubAgentOptions, total=False):
+    """The options of `Tool` that `@tool` and `define_tool` take."""
 
     description: str
     output_schema: Any
     event_schema: Any
-    on_response_received: OfCall | None
-    read_only: bool
+    on_response_received: CallCallback | None
     idempotent: bool
+    durable: bool
+    undo: Callable[[Any, Any, ToolContext[Any]], Any] | None
     isolation: Literal["process"] | None
+
+
+TOOL_FIELDS = [f for f in attrs.fields(Tool) if f.init and not f.name.startswith("_")]
+
+
+def new_tool(**options: Any) -> Tool:
+    check_options(options, [field.name for field in TOOL_FIELDS])
+    return Tool(**options)
 
 
 def define_tool(
     *,
     id: str,
-    execute: OfCall | Literal[False] | None = None,
-    on_tool_called: OfCall | None = None,
+    execute: CallCallback | Literal[False] | None = None,
+    on_tool_called: CallCallback | None = None,
     parameters: Mapping[str, Any] | None = None,
     input_schema: Any = None,
-    **options: Unpack[FunctionOptions],
+    **options: Unpack[ToolOptions],
 ) -> Tool:
     """Define a tool from a JSON Schema and a function.
 
-    `execute` is `fn(input)` or `fn(input, context)`: async, an async generator, or a plain
-    function or generator, which runs in a thread. With `execute=False` the run pauses until the
-    application supplies the output. `on_tool_called` takes its place in an interactive tool: a
-    value is the result, and `None` pauses the run.
+    Args:
+        id: The name that the model calls it by.
+        execute: `fn(input)` or `fn(input, context)`. An async function or generator runs in a
+            task, and a plain one in a thread. With `False`, the run pauses until the application
+            supplies the output.
+        on_tool_called: Takes the place of `execute` in an interactive tool. A value is the
+            result, and `None` pauses the run.
+        parameters: The JSON Schema of the arguments.
+        input_schema: A type or a validator for the arguments.
+        **options: The other fields of `Tool`, which describes each.
 
-    Raises `TypeError` or `ValueError` for a mistake in the definition.
+    Raises:
+        TypeError: An option is unknown or has the wrong type.
+        ValueError: An option has a wrong value.
     """
-    return Tool(
+    return new_tool(
         id=id,
         execute=execute,
         on_tool_called=on_tool_called,
-        parameters=parameters,  # type: ignore[arg-type]
+        parameters=parameters,
         input_schema=input_schema,
         **options,
     )
+
+
+show_options(define_tool, TOOL_FIELDS)

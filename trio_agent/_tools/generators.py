@@ -10,6 +10,7 @@ import trio
 
 from .context import ToolContext
 from .definition import Final
+from .signal import SignalSource
 
 # A generator that never awaits lets the collector and other tasks run after this many values, or
 # this many seconds, whichever comes first.
@@ -17,10 +18,13 @@ _BATCH, _SLICE = 64, 0.001
 
 
 class Yields:
-    """Sorts what one generator yields."""
+    """Runs one generator to its end, and sorts what it yields into progress and a result."""
 
-    def __init__(self, context: ToolContext[Any]) -> None:
+    def __init__(self, context: ToolContext[Any], signal: SignalSource) -> None:
         self._context = context
+        self._signal = signal
+        self._clock = trio.lowlevel.current_clock()
+        self._count = 0
         self.final: Final[Any] | None = None
         self._seen_cancelled = False
         self._batch_ends = -math.inf
@@ -53,21 +57,19 @@ class Yields:
                     returned = stop.value
                     return self._result() if self.final or returned is None else returned
                 if self._take(value) and self._overdue():
-                    self._context.signal.raise_if_cancelled()
+                    self._signal.raise_if_cancelled()
 
     def _needs_a_break(self) -> bool:
-        context, signal = self._context, self._context.signal
+        self._count += 1
         return (
-            not context._progress_count % _BATCH
-            or signal._reason is not None
-            or signal._clock.current_time() >= self._batch_ends
+            not self._count % _BATCH
+            or self._clock.current_time() >= self._batch_ends
+            or self._signal.cause is not None
         )
 
     async def _take_a_break(self) -> None:
         await trio.lowlevel.cancel_shielded_checkpoint()
-        signal = self._context.signal
-        slice_ends = signal._clock.current_time() + _SLICE
-        self._batch_ends = min(slice_ends, signal._deadline, signal._outer_deadline)
+        self._batch_ends = self._clock.current_time() + _SLICE
         if self._overdue():
             await trio.lowlevel.checkpoint()
 
@@ -77,7 +79,7 @@ class Yields:
         The first yield is let through, since the result may be all that is left.
         """
         overdue = self._seen_cancelled
-        self._seen_cancelled = self._context.signal._poll() is not None
+        self._seen_cancelled = self._signal.cause is not None
         return overdue
 
     def _take(self, value: Any) -> bool:

@@ -21,7 +21,6 @@ import cloudpickle  # type: ignore[import-untyped]
 import trio
 
 from .._core.errors import describe
-from .context import ToolContext
 from .definition import Body, Tool
 from .process import open_process
 
@@ -29,8 +28,8 @@ from .process import open_process
 _WORKER = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
 
 
-async def run_isolated(body: Body, input: Any, context: ToolContext[Any]) -> Any:
-    job, classes = _pack(body, input, context._tool)
+async def run_isolated(tool: Tool, body: Body, input: Any) -> Any:
+    job, classes = _pack(body, input, tool)
     with tempfile.TemporaryFile() as answer:
         # The worker runs the application's own code, so it gets the whole environment.
         async with open_process(
@@ -74,13 +73,13 @@ def _importable_name(body: Body) -> str | None:
     for module_name, module in sys.modules.copy().items():
         if module_name != "__main__":
             for name, value in getattr(module, "__dict__", {}).items():
-                if type(value) is Tool and value._body is body:
+                if type(value) is Tool and value.compiled.body is body:
                     return f"{module_name}:{name}"
     return None
 
 
 def _call_by_name(name: str, input: Any) -> Any:
-    return pkgutil.resolve_name(name)._body.call(input, None)
+    return pkgutil.resolve_name(name).compiled.body.call(input, None)
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]

@@ -1,4 +1,9 @@
-"""`context.signal`: a call's cancel scope, as seen from code that cannot await."""
+"""`context.signal`: a call's cancel scope, as seen from code that cannot await.
+
+A cancel scope cannot say whether its own deadline or an enclosing scope came first, and it does
+nothing to a thread or to a loop with no awaits. The signal covers both: it remembers the first
+cause of the cancellation, and it can be polled from anywhere.
+"""
 
 import math
 import threading
@@ -10,14 +15,15 @@ import trio
 from .._core.errors import ToolCancelled
 from .callbacks import is_async
 
-Reason = Literal["timeout", "sibling_failed", "cancelled"]
+CancelReason = Literal["timeout", "sibling_failed", "cancelled"]
+"""Why a call was cancelled."""
 
 
 class CancelSignal:
-    """Says whether a call has been cancelled, and why. Safe to use from the tool's thread.
+    """Says whether a call has been cancelled, and why. It is safe to use from the tool's thread.
 
-    An `await` in a tool is cancelled without it. It is for threads, loops with no awaits,
-    and cleanup that depends on the cause.
+    An `await` in a tool is cancelled without this. It is for threads, for loops with no awaits,
+    and for cleanup that depends on the cause.
     """
 
     __slots__ = (
@@ -25,11 +31,16 @@ class CancelSignal:
         "_nursery", "_observed", "_outer_deadline", "_reason", "_scope", "_task", "_thread",
         "_token",
     )  # fmt: skip
+    _clock: trio.abc.Clock
+    _nursery: trio.Nursery
+    _task: trio.lowlevel.Task
+    _thread: int
+    _token: trio.lowlevel.TrioToken
 
     def __init__(self) -> None:
-        self._reason: Reason | None = None
+        self._reason: CancelReason | None = None
         self._observed = False  # the tool has been shown the cancellation
-        self._live = False  # between `_start` and `_finish`
+        self._live = False  # the tool is running
         self._finished = False
         self._deadline = self._outer_deadline = math.inf
         self._scope: trio.CancelScope | None = None
@@ -42,7 +53,7 @@ class CancelSignal:
         return f"<CancelSignal reason={self._reason!r}>"
 
     @property
-    def reason(self) -> Reason | None:
+    def reason(self) -> CancelReason | None:
         """`None`, or the first cause: `"timeout"`, `"sibling_failed"` or `"cancelled"`."""
         if reason := self._poll():
             self._observed = True
@@ -64,59 +75,39 @@ class CancelSignal:
         return max(0.0, min(self._deadline, outer) - self._clock.current_time())
 
     def raise_if_cancelled(self) -> None:
-        """Raise `ToolCancelled` if the call has been cancelled."""
+        """Stop the tool here if its call has been cancelled.
+
+        Raises:
+            ToolCancelled: It has been. Let this propagate, like `trio.Cancelled`.
+        """
         if reason := self.reason:
             raise ToolCancelled(reason)
 
     def on_cancel(self, fn: Callable[[], object]) -> None:
-        """Call the plain function `fn` once on cancellation, or now if that has happened.
+        """Call `fn` once when the call is cancelled, or now if it already has been.
 
-        Use it to interrupt something that blocks. It runs on Trio's thread, so it must be quick.
-        If it raises, the call fails.
+        Args:
+            fn: A plain function that interrupts something which blocks. It runs on Trio's
+                thread, so it must be quick. If it raises, the call fails.
         """
         if not callable(fn) or is_async(fn):
             raise TypeError("on_cancel takes a plain function; for async cleanup use context.defer")
         self._callbacks.append(fn)
         if self._poll():
             self._run_callbacks()
+        elif self._live and threading.get_ident() == self._thread:
+            self._set_alarm()
         elif self._live:
-            self._on_loop(self._set_alarm)
+            self._token.run_sync_soon(self._set_alarm)
 
     async def wait(self) -> None:
-        """Wait until the call is cancelled. If it ends without that, this waits for ever."""
+        """Wait until the call is cancelled. If the call ends without that, this never returns."""
         if self._event is None:
             self._event = trio.Event()
             self.on_cancel(self._event.set)
         await self._event.wait()
 
-    def _start(self, timeout: float | None, nursery: trio.Nursery) -> trio.CancelScope:
-        """Start the clock, and return the scope to run the tool in."""
-        self._clock = trio.lowlevel.current_clock()
-        self._token = trio.lowlevel.current_trio_token()
-        self._task = trio.lowlevel.current_task()
-        self._thread = threading.get_ident()
-        self._nursery = nursery
-        self._outer_deadline = trio.current_effective_deadline()
-        if timeout is not None:
-            self._deadline = self._clock.current_time() + timeout
-        self._live = True
-        return self._new_scope()
-
-    def _new_scope(self) -> trio.CancelScope:
-        self._scope = trio.CancelScope(deadline=-math.inf if self._reason else self._deadline)
-        return self._scope
-
-    def _finish(self) -> Reason | None:
-        """Stop the clock: the reason can no longer change."""
-        if self._poll():
-            self._run_callbacks()
-        self._live, self._finished = False, True
-        self._callbacks.clear()
-        if self._alarm is not None:
-            self._alarm.cancel()
-        return self._reason
-
-    def _poll(self) -> Reason | None:
+    def _poll(self) -> CancelReason | None:
         # Trio looks at deadlines between tasks, so a loop with no awaits has to look for itself.
         if self._reason is None and self._live:
             now = self._clock.current_time()
@@ -131,19 +122,6 @@ class CancelSignal:
                 self._reason = "timeout"
         return self._reason
 
-    def _note(self, reason: Reason) -> None:
-        """Fix the cause, unless there was an earlier one. Runs none of the tool's code."""
-        if not self._finished and self._poll() is None:
-            self._reason = reason
-
-    def _cancel(self, reason: Reason) -> None:
-        if self._finished:
-            return
-        self._note(reason)
-        if self._scope is not None:
-            self._scope.cancel()
-        self._run_callbacks()
-
     def _run_callbacks(self) -> None:
         while True:
             try:
@@ -157,6 +135,7 @@ class CancelSignal:
                 self._errors.append(error)
 
     def _set_alarm(self) -> None:
+        """Run the callbacks at the deadline, even if the tool has shielded itself."""
         if self._live and self._alarm is None and self._deadline < math.inf:
             self._alarm = trio.CancelScope()
             self._nursery.start_soon(self._ring, self._alarm)
@@ -164,16 +143,97 @@ class CancelSignal:
     async def _ring(self, alarm: trio.CancelScope) -> None:
         with alarm:
             await trio.sleep_until(self._deadline)
-            self._cancel("timeout")
-
-    def _on_trio_thread(self) -> bool:
-        return threading.get_ident() == self._thread
+            self._poll()
+            self._run_callbacks()
 
     def _in_own_task(self) -> bool:
         return trio.lowlevel.in_trio_task() and trio.lowlevel.current_task() is self._task
 
-    def _on_loop(self, fn: Callable[..., object], *args: object) -> None:
-        if self._on_trio_thread():
-            fn(*args)
-        else:
-            self._token.run_sync_soon(fn, *args)
+
+class SignalSource(CancelSignal):
+    """The engine's side of a signal. Nothing here counts as the tool having seen it."""
+
+    __slots__ = ()
+
+    @property
+    def cause(self) -> CancelReason | None:
+        return self._poll()
+
+    @property
+    def observed(self) -> bool:
+        return self._observed
+
+    @property
+    def live(self) -> bool:
+        return self._live
+
+    @property
+    def deadline(self) -> float:
+        return self._deadline
+
+    @property
+    def token(self) -> trio.lowlevel.TrioToken | None:
+        """The way into Trio, if the caller is another thread of a call that has started."""
+        started = self._live or self._finished
+        return self._token if started and threading.get_ident() != self._thread else None
+
+    def attach(self, scope: trio.CancelScope) -> None:
+        """Make `cancel` cancel `scope`."""
+        self._scope = scope
+        if self._reason is not None:
+            scope.cancel()
+
+    def start(self, scope: trio.CancelScope, nursery: trio.Nursery, outer_deadline: float) -> None:
+        """The tool is about to run in `scope`, which has been entered and holds its timeout."""
+        self._clock = trio.lowlevel.current_clock()
+        self._token = trio.lowlevel.current_trio_token()
+        self._task = trio.lowlevel.current_task()
+        self._thread = threading.get_ident()
+        self._nursery = nursery
+        self._deadline, self._outer_deadline = scope.deadline, outer_deadline
+        self._live = True
+        self.attach(scope)
+
+    def note(self, reason: CancelReason) -> None:
+        """Fix the cause, unless there was an earlier one. This runs none of the tool's code."""
+        if not self._finished and self._poll() is None:
+            self._reason = reason
+
+    def cancel(self, reason: CancelReason) -> None:
+        if self._finished:
+            return
+        self.note(reason)
+        if self._scope is not None:
+            self._scope.cancel()
+        self._run_callbacks()
+
+    def drop_callbacks(self) -> None:
+        self._callbacks.clear()
+
+    def finish(self) -> list[BaseException]:
+        """The tool has stopped, so the cause is final. Returns what the callbacks raised."""
+        if self._poll():
+            self._run_callbacks()
+        self._live, self._finished = False, True
+        self._callbacks.clear()
+        if self._alarm is not None:
+            self._alarm.cancel()
+        errors, self._errors = self._errors, []
+        return errors
+
+
+@trio.lowlevel.enable_ki_protection
+async def watch_for_cancellation(until: trio.CancelScope, fn: Callable[[], None]) -> None:
+    """Call `fn` at the very moment that an enclosing scope is cancelled. Cancel `until` to stop.
+
+    A task that only caught `Cancelled` could be too late, since Trio may run the other cancelled
+    tasks first. It calls a waiting task's `abort` function at once.
+    """
+
+    def abort(_raise_cancel: object) -> trio.lowlevel.Abort:
+        if not until.cancel_called:
+            fn()
+        return trio.lowlevel.Abort.SUCCEEDED
+
+    with until:
+        await trio.lowlevel.wait_task_rescheduled(abort)

@@ -6,7 +6,7 @@ from typing import Any
 import trio
 
 from .._core.sources import Sources
-from .signal import CancelSignal, Reason
+from .signal import CancelReason, SignalSource
 
 MAX_THREADS = 256
 _LIMITER = trio.lowlevel.RunVar[trio.CapacityLimiter]("trio_agent.threads")
@@ -27,15 +27,15 @@ def tool_thread_limiter() -> trio.CapacityLimiter:
 class ToolThread:
     """One function in one thread. If `running` is still true after `run`, it was abandoned."""
 
-    def __init__(self, reason: Reason) -> None:
-        self._reason = reason  # of a cancellation whose cause the signal has not been told
+    def __init__(self, reason: CancelReason) -> None:
+        self._reason = reason  # for a cancellation whose cause the signal does not know
         self._value: Any = None
-        self._error: BaseException | None = None
+        self.error: BaseException | None = None
         self._began = self.running = False
         self.when_done: Callable[[], object] | None = None
 
     async def run(
-        self, fn: Callable[[], Any], signal: CancelSignal, grace: float, sources: Sources
+        self, fn: Callable[[], Any], signal: SignalSource, grace: float, sources: Sources
     ) -> Any:
         with sources.real_work():
             try:
@@ -49,7 +49,7 @@ class ToolThread:
             except trio.Cancelled:
                 if not self._began:
                     raise
-                signal._cancel(self._reason)
+                signal.cancel(self._reason)
                 if self.running:
                     done = trio.Event()
                     self.when_done = done.set
@@ -58,15 +58,15 @@ class ToolThread:
                         await done.wait()
                 if self.running:
                     raise
-        if self._error is not None:
-            raise self._error
+        if self.error is not None:
+            raise self.error
         return self._value
 
     def _work(self, fn: Callable[[], Any]) -> None:
         try:
             self._value = fn()
         except BaseException as error:
-            self._error = error
+            self.error = error
 
     # Trio calls a limiter as the thread begins and as it ends, even one that was abandoned.
     async def acquire_on_behalf_of(self, _borrower: object) -> None:

@@ -1,13 +1,15 @@
 """Places to keep runs: memory, SQLite and PostgreSQL, and the protocol for writing another."""
 
-from .._core.errors import RunConflictError as RunConflictError, StoreError as StoreError
-from .._core.run import RunStatus as RunStatus
-from .._core.store import (
+from .._core.commits import (
+    CancelRequest as CancelRequest,
     Commit as Commit,
+    Delivery as Delivery,
     RunSummary as RunSummary,
-    Store as Store,
     StoredJournal as StoredJournal,
 )
+from .._core.errors import RunConflictError as RunConflictError, StoreError as StoreError
+from .._core.run import RunStatus as RunStatus
+from .._core.store import Store as Store
 from ._follow import (
     RunUpdate as RunUpdate,
     follow_run as follow_run,

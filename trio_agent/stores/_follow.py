@@ -9,7 +9,7 @@ import trio
 from .._core.loading import fold_on, open_run
 from .._core.messages import Message
 from .._core.record import Record
-from .._core.run import Run, RunStatus
+from .._core.run import Run, RunStatus, snapshot_of, status_of, stored_run
 from .._core.steps import view_steps
 from .._core.store import Store
 from .._tools.checks import check_count
@@ -40,9 +40,9 @@ class RunUpdate:
         if len(record.journal) == self.position:
             # Both are cached in the record, so that the next update has only its news to add.
             _ = view_steps(record), record.usage
-            return Run(record.fork(), saved=self.position, store=self._store)
+            return stored_run(record.copy(), self._store, self.position)
         earlier = Record.replay(record.journal[: self.position], record.inherited)
-        return Run(earlier, saved=self.position, store=self._store)
+        return stored_run(earlier, self._store, self.position)
 
 
 def follow_run(
@@ -98,13 +98,13 @@ class _Follower(AsyncIterator[RunUpdate]):
                 f"start is {self.start}, but run {self.run_id!r} has {len(stored.entries)} entries"
             )
         known = stored.entries[: self.start or None]
-        record = (await open_run(self.store, attrs.evolve(stored, entries=known)))._record
+        record = snapshot_of(await open_run(self.store, attrs.evolve(stored, entries=known))).record
         seen = len(record.messages if self.start else record.inherited)
         fold_on(record, stored.entries[len(known) :])
         return self._update(record, stored.entries[self.start :], seen, stored.held)
 
     def _update(self, record: Record, entries: Sequence[bytes], seen: int, held: bool) -> RunUpdate:
-        status = Run(record).status
+        status = status_of(record)
         orphaned = status == "running" and not held
         messages = tuple(record.messages[seen:])
         position = len(record.journal)

@@ -4,15 +4,17 @@ import builtins
 import itertools
 import json
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 import trio
 
+from .._core.commits import CancelRequest, Commit, Delivery, RunSummary, StoredJournal
+from .._core.errors import RunConflictError
 from .._core.run import RunStatus
 from .._core.sources import current_sources
-from .._core.store import Commit, RunSummary, Store, StoredJournal
+from .._core.store import Store
 from .._tools.checks import check_count
 from ._rules import check_finite_seconds, check_status, check_text, conflict, labels
 
@@ -31,6 +33,17 @@ class _Kept:
     owner: str = ""
     status: RunStatus = RunStatus.RUNNING
     entries: list[bytes] = attrs.Factory(list)
+    wake_at: float | None = None
+    awaits: Sequence[str] = ()
+    over: bool = False
+    deliveries: dict[str, Delivery] = attrs.Factory(dict)
+    cancel_request: CancelRequest | None = None
+
+    @property
+    def due_at(self) -> float | None:
+        times = [self.deliveries[name].at for name in self.awaits if name in self.deliveries]
+        times += [] if self.wake_at is None else [self.wake_at]
+        return 0 if self.cancel_request is not None else min(times, default=None)
 
     def held(self, now: float) -> bool:
         return self.status == "running" and self.expires_at > now
@@ -38,13 +51,17 @@ class _Kept:
     def orphaned(self, now: float) -> bool:
         return self.status == "running" and self.expires_at <= now
 
+    def is_due(self, by: float, now: float) -> bool:
+        return self.due_at is not None and self.due_at <= by and not self.held(now)
+
     def journal(self, start: int = 0) -> StoredJournal:
-        return StoredJournal(self.id, self.entries[start:], self.held(current_sources().now()))
+        held, deliveries = self.held(current_sources().now()), tuple(self.deliveries.values())
+        return StoredJournal(self.id, self.entries[start:], held, deliveries, self.cancel_request)
 
     def summary(self, now: float) -> RunSummary:
         return RunSummary(
             self.id, self.agent_id, self.status, json.loads(self.metadata), self.conversation,
-            self.created_at, self.updated_at, self.orphaned(now), self.number,
+            self.created_at, self.updated_at, self.orphaned(now), self.number, self.due_at,
         )  # fmt: skip
 
 
@@ -72,7 +89,22 @@ class MemoryStore(Store):
             run = self._runs[commit.run_id] if commit.position else self._create(commit, now)
             run.entries += commit.entries
             run.owner, run.status = commit.owner, RunStatus(commit.status)
-            run.updated_at, run.expires_at = now, now + self.lease
+            run.updated_at, run.expires_at = now, now + (0 if commit.release else self.lease)
+            run.wake_at, run.awaits, run.over = commit.wake_at, commit.awaits, commit.over
+            if commit.over:
+                run.cancel_request = None
+
+    async def post(self, run_id: str, mail: Delivery | CancelRequest) -> bool:
+        await trio.lowlevel.checkpoint()
+        with self._lock:
+            if (run := self._runs.get(check_text("run_id", run_id))) is None:
+                raise ValueError(f"this store has no run {run_id!r}")
+            if run.over:
+                raise RunConflictError(f"run {run_id!r} is over: it is {run.status}")
+            if isinstance(mail, Delivery):
+                return run.deliveries.setdefault(mail.name, mail) is mail
+            run.cancel_request = run.cancel_request or mail
+            return run.cancel_request is mail
 
     def _allows(self, commit: Commit, now: float) -> bool:
         run = self._runs.get(commit.run_id)
@@ -122,7 +154,10 @@ class MemoryStore(Store):
         status: str | None = None,
         agent_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        conversation: str | None = None,
+        updated_before: float | None = None,
         orphaned: bool | None = None,
+        due_by: float | None = None,
         limit: int | None = None,
         after: RunSummary | None = None,
     ) -> builtins.list[RunSummary]:
@@ -139,6 +174,9 @@ class MemoryStore(Store):
                 and status in (None, run.status)
                 and agent_id in (None, run.agent_id)
                 and orphaned in (None, run.orphaned(now))
+                and conversation in (None, run.conversation)
+                and (updated_before is None or run.updated_at < updated_before)
+                and (due_by is None or run.is_due(due_by, now))
                 and wanted <= run.labels
             )
             return [*itertools.islice(matches, limit)]

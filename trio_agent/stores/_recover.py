@@ -3,16 +3,15 @@
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, cast
+from typing import Any
 
-import attrs
 import trio
 
+from .._core.commits import RunSummary
 from .._core.errors import RunConflictError, StoreError
 from .._core.loading import open_run
 from .._core.model import ModelClient
-from .._core.run import RunStatus
-from .._core.store import Commit, RunSummary, Store
+from .._core.store import Store
 from .._engine.agent import Agent
 from .._tools.checks import check_count
 from ._rules import check_finite_seconds
@@ -108,24 +107,4 @@ async def _continue_if_orphaned(
     if stored is not None and not stored.held:
         run = await open_run(store, stored)
         if run.status == "running":
-            await agent.continue_run(run, store=cast(Store, _HandingOn(store)), **arguments)
-
-
-@attrs.define
-class _HandingOn:
-    """A store in which one continuation saves all but its cancellation.
-
-    That means only that this process is leaving: nobody has asked for the run to end.
-    """
-
-    store: Store
-    owner: str | None = None  # a later one comes by way of the `Run`, and is not ours
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.store, name)
-
-    async def commit(self, commit: Commit) -> None:
-        self.owner = self.owner or commit.owner
-        if commit.status == "cancelled" and commit.owner == self.owner:
-            commit = attrs.evolve(commit, entries=commit.entries[:-1], status=RunStatus.RUNNING)
-        await self.store.commit(commit)
+            await agent.continue_run(run, store=store, on_cancel="release", **arguments)

@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from .._core.commits import Commit
 from .._core.errors import RunConflictError
 from .._core.run import RunStatus
-from .._core.store import Commit
 from .._tools.checks import check_seconds, check_type
 
 

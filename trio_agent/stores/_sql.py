@@ -11,10 +11,11 @@ from typing import Any, Protocol
 
 import trio
 
+from .._core.commits import Commit, RunSummary, StoredJournal
 from .._core.errors import StoreError
 from .._core.run import RunStatus
 from .._core.sources import current_sources
-from .._core.store import Commit, RunSummary, Store, StoredJournal
+from .._core.store import Store
 from .._tools.checks import check_count
 from ._rules import check_status, check_text, conflict, labels
 from ._tables import SEPARATOR, Dialect, Row, held, key
@@ -140,7 +141,10 @@ class SqlStore(Store):
         status: str | None = None,
         agent_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        conversation: str | None = None,
+        updated_before: float | None = None,
         orphaned: bool | None = None,
+        due_by: float | None = None,
         limit: int | None = None,
         after: RunSummary | None = None,
     ) -> builtins.list[RunSummary]:
@@ -178,6 +182,9 @@ class SqlStore(Store):
             if len(rows) < page or len(found) == limit:
                 return found
             before = found[-1].number
+
+    async def post(self, run_id: str, mail: Any) -> bool:
+        raise NotImplementedError
 
     async def delete(self, run_id: str) -> bool:
         statement = "DELETE FROM trio_agent_runs WHERE id = :id RETURNING number"

@@ -12,9 +12,9 @@ from typing import Any
 
 import attrs
 
+from .._core.commits import Commit
 from .._core.errors import StoreError
 from .._core.jsontext import dumps
-from .._core.store import Commit
 from ._rules import digest, labels
 
 FORMAT = 1

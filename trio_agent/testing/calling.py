@@ -5,15 +5,11 @@ from typing import Any
 
 import attrs
 
-from .._core.messages import ToolCall
 from .._core.steps import ToolResult
-from .._engine.agent import create_agent
 from .._engine.listener import OnEvent
-from .._engine.stopping import step_count_is
+from .._engine.single import run_tool
 from .._tools.checks import check_type
-from .._tools.context import as_json
 from .._tools.definition import Tool
-from .scripted import ScriptedClient
 from .sweep import sweep_cancellation
 
 
@@ -39,12 +35,9 @@ async def call_tool(
     cancels the call.
     """
     check_type("tool", tool, Tool, "made by @tool or define_tool")
-    check_type("input", input, Mapping | None, "a dict of arguments")
     if tool.require_approval:
         tool = attrs.evolve(tool, require_approval=False)
-    agent = create_agent(id="test", tools=[tool], max_repairs=0, stop_when=step_count_is(1))
-    client = ScriptedClient(ToolCall("call_1", tool.id, as_json(input, "input")))
-    run = await agent.run("Call it.", client=client, deps=deps, state=state, on_event=on_event)
+    run = await run_tool(tool, input, deps=deps, state=state, on_event=on_event, agent_id="test")
     if run.pause is not None:
         raise ValueError(f"tool {tool.id!r} paused ({run.pause.reason}): test that with an agent")
     [result] = run.steps[0].tool_results

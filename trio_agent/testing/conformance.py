@@ -11,9 +11,10 @@ import attrs
 import trio
 import trio.testing
 
+from .._core.commits import Commit, StoredJournal
 from .._core.errors import RunConflictError
 from .._core.run import RunStatus
-from .._core.store import Commit, Store, StoredJournal
+from .._core.store import Store
 
 _LONG_LEASE = 600.0
 _SHORT_LEASE = 0.4

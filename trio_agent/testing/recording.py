@@ -24,7 +24,7 @@ from .scripted import Piece, Reasoning, play
 _SETTINGS = [
     field.name
     for field in attrs.fields(ModelRequest)
-    if field.name not in ("messages", "tools", "on_tool_call")
+    if field.name not in ("messages", "tools", "on_tool_call", "on_tool_arguments")
 ]
 _SHORTEST_KEY = 8  # less is a stand-in such as "none", and would be found all over the place
 
@@ -106,7 +106,9 @@ class _Redactor:
     def _message(self, message: Message) -> Any:
         if id(message) not in self._messages:
             # The provider's own parts are in the reply that brought them.
-            parts = self.clean(message) | {"native": None}
+            parts = self.clean(message) | dict.fromkeys(
+                ("native", "id", "created_at", "from_library", "pinned")
+            )
             self._messages[id(message)] = message, {k: part for k, part in parts.items() if part}
         return self._messages[id(message)][1]
 

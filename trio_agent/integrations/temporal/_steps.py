@@ -250,8 +250,9 @@ def _input(start: Start) -> object:
 
 
 def _attachment(stored: dict[str, Any]) -> Image | File:
-    attachment: Image | File = msgspec.convert(stored, Image if stored["type"] == "image" else File)
-    return attachment
+    if stored["type"] == "image":
+        return msgspec.convert(stored, Image)
+    return msgspec.convert(stored, File)
 
 
 def _were_made(given: Decisions, after_pause: Sequence[bytes]) -> bool:

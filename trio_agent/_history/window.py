@@ -17,10 +17,11 @@ from collections.abc import Iterable, Iterator
 import attrs
 import msgspec
 
+from .._core.history import ATTACHMENT, FRAMING, Sendable, size_of, text_size
 from .._core.jsontext import encode, shorten
 from .._core.messages import Message
 from .._core.model import ModelRequest
-from .shaping import ATTACHMENT, FRAMING, HistoryView, Sendable, size_of, text_size
+from .._engine.hooks import HistoryView
 
 BYTES_PER_TOKEN = 4
 LEFT_OUT = "[Earlier messages of this conversation were left out to save space.]"

@@ -10,10 +10,11 @@ from collections.abc import Container, Iterable, Iterator
 import attrs
 
 from .._core.errors import ContextWindowError, ModelError
+from .._core.history import size_of
 from .._core.messages import Message
 from .._core.model import CUT_SHORT, ModelClient, ModelRequest
+from .._engine.hooks import HistoryView
 from .._tools.checks import check_client, check_count, check_type
-from .shaping import HistoryView, size_of
 from .window import BYTES_PER_TOKEN, Window, fit_text, notice, saving
 
 SUMMARY_INSTRUCTIONS = (

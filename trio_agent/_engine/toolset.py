@@ -1,0 +1,37 @@
+"""The protocol for a group of tools that can change from turn to turn."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol, runtime_checkable
+
+import attrs
+
+from .._tools.callbacks import MaybeAwaitable
+from .._tools.definition import Tool
+from .hooks import Turn
+
+
+def _as_tools(tools: Iterable[Tool]) -> tuple[Tool, ...]:
+    return tuple(tools)
+
+
+@attrs.frozen
+class Offer:
+    """What a toolset gives the model for one turn."""
+
+    tools: tuple[Tool, ...] = attrs.field(converter=_as_tools)
+    """The tools that the model may call."""
+    instructions: str | None = None
+    """Text that is added after the agent's own instructions."""
+
+
+@runtime_checkable
+class Toolset(Protocol):
+    """Anything with an `offer` method. It goes in an agent's `tools`, beside single tools."""
+
+    def offer(self, turn: Turn[Any], /) -> MaybeAwaitable[Offer]:
+        """The tools and instructions for `turn`. This may be a plain or an async method.
+
+        A continuation asks again for the step that it takes up, perhaps in another process. So
+        what a toolset must remember should come from `turn.messages` or `turn.state`.
+        """
+        ...
