@@ -3,6 +3,7 @@
 import gc
 import logging
 import socket
+import traceback
 import weakref
 
 import attrs
@@ -210,3 +211,44 @@ async def test_a_field_that_we_added_is_left_out_when_refused(protocol, field, s
             history = run.messages
             assert (run.output, run.steps[-1].model_attempts) == (TEXT, 1)
     assert len(server.requests) == 4
+
+
+@pytest.mark.parametrize("proxy", ["ftp://me:hunter2@127.0.0.1", "http://me:hunter2@127.0.0.1:x"])
+async def test_a_bad_proxy_address_is_refused_without_quoting_it(proxy, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", proxy)
+    with pytest.raises(ValueError, match="proxy variable") as caught:
+        async with open_client("chat:m", "http://127.0.0.1:1"):
+            pass
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value, limit=0))
+
+
+async def test_an_address_that_httpx2_cannot_parse_is_a_model_error():
+    transport = httpx2.MockTransport(pytest.fail)
+    async with open_client("chat:m", "http://127.0.0.999", transport=transport) as client:
+        with pytest.raises(ModelError, match="Check base_url"):
+            await client.generate(HELLO)
+
+
+async def test_a_signer_sees_the_final_request_and_its_secrets_are_redacted():
+    async def sign(request):
+        seen.append(request)
+        return {"X-Signature": "hunter2-hunter2"}
+
+    seen, echo = [], whole({"error": "Bad signature hunter2-hunter2"}, 403)
+    async with connected("chat:m", echo, signer=sign) as (client, server):
+        with pytest.raises(ModelError, match=r"Bad signature \[redacted\]"):
+            await client.generate(HELLO)
+    ((signed,), (received,)) = seen, server.requests
+    assert (signed.url, signed.body) == (server.url + received.target, received.raw)
+    assert received.headers["x-signature"] == "hunter2-hunter2"
+
+
+@pytest.mark.parametrize("headers", [None, {"a": "b\r\nc: d"}, {"host": "example.com"}])
+async def test_a_signer_that_returns_bad_headers_fails_before_anything_is_sent(headers):
+    async def sign(request):
+        return headers
+
+    async with connected("chat:m", answer("chat"), signer=sign) as (client, server):
+        with pytest.raises(ModelError, match="signer failed"):
+            await client.generate(HELLO)
+    assert server.connections == 0

@@ -18,9 +18,16 @@ from ._blocking import import_extra
 from ._cache import MessageCache
 from ._codec import Entry, base64, call_arguments, call_name, encode, encode_each, result_text
 from ._converse_reply import ConverseReply, EventStream, is_call, text_of
-from ._dialect import USUAL_TYPES, DialectCodec, Kind, audio_format, guessed_type
+from ._dialect import (
+    LIMIT_WITH_THINKING,
+    USUAL_TYPES,
+    DialectCodec,
+    Kind,
+    audio_format,
+    guessed_type,
+)
 from ._endpoint import Endpoint
-from ._fields import Json, details
+from ._fields import Json, details, without_nulls
 from ._protocol import Framing
 from ._reply import Reply
 from ._text_filters import without_think_block
@@ -41,9 +48,6 @@ _FORMATS = {
 # byte, which valid JSON never contains, marks where `history` puts each document's number.
 _NUMBER = b"\0"
 _CACHE_POINT = {"type": "default"}
-# Thinking counts towards the output limit.
-_LIMIT_WITH_THINKING = 32_000
-_BUDGETS = {"low": 2048, "medium": 8192, "high": 16_384}
 
 
 class ConverseCodec(DialectCodec):
@@ -115,12 +119,13 @@ class ConverseCodec(DialectCodec):
         effort, output = self.effort(request, model), self.output(request, stream)
         limit = request.max_output_tokens
         if self.facts.anthropic_fields and limit is None:
-            limit = _LIMIT_WITH_THINKING if self.will_reason(effort) else None
+            limit = LIMIT_WITH_THINKING if self.will_reason(effort) else None
         config = super().common_fields(request, model, stream)
         config |= {"model": None, "stream": None, "topP": config.pop("top_p", None)}
-        config = {key: value for key, value in config.items() if value is not None}
+        if effort and not (self.facts.anthropic_fields or self.facts.effort_fields):
+            self.left_out("reasoning_effort", model)
         fields: Json = {
-            "inferenceConfig": (config | {"maxTokens": limit} if limit else config) or None,
+            "inferenceConfig": without_nulls(config | {"maxTokens": limit}) or None,
             "additionalModelRequestFields": self._model_fields(request, effort, limit) or None,
         }
         if output.instructions and output.instructions.strip():
@@ -133,9 +138,13 @@ class ConverseCodec(DialectCodec):
     def _model_fields(self, request: ModelRequest, effort: str | None, limit: int | None) -> Json:
         """Return the settings that Converse has no field for, in the model's own spelling."""
         if self.facts.anthropic_fields:
-            choice = self._claudes_tool_choice(request)
-            return self._claudes_thinking(effort, limit) | (
-                {"tool_choice": choice} if choice else {}
+            takes_effort = effort not in (None, "none") and not self.facts.thinking_budget
+            return without_nulls(
+                {
+                    "thinking": self.claude_thinking(effort, limit or LIMIT_WITH_THINKING),
+                    "output_config": {"effort": effort} if takes_effort else None,
+                    "tool_choice": self._claudes_tool_choice(request),
+                }
             )
         if effort is None or self.facts.effort_fields is None:
             return {}
@@ -143,18 +152,6 @@ class ConverseCodec(DialectCodec):
             return {}
         fields: Json = msgspec.json.decode(self.facts.effort_fields % dumps(effort))
         return fields
-
-    def _claudes_thinking(self, effort: str | None, limit: int | None) -> Json:
-        if effort == "none":
-            return {"thinking": {"type": self.facts.thinking_off}}
-        if effort and limit and self.facts.thinking_budget:
-            budget = max(1024, min(_BUDGETS.get(effort, 24_576), limit * 4 // 5))
-            return {"thinking": {"type": "enabled", "budget_tokens": budget}}
-        if not self.will_reason(effort):
-            return {}
-        display = {} if self.facts.summaries == "never" else {"display": "summarized"}
-        config = {"output_config": {"effort": effort}} if effort else {}
-        return {"thinking": {"type": "adaptive", **display}, **config}
 
     def _cache_point(self, request: ModelRequest) -> list[Json]:
         default = _CACHE_POINT if self.facts.cache_marker else None
@@ -189,10 +186,6 @@ class ConverseCodec(DialectCodec):
         return {**fields, "disable_parallel_tool_use": True}
 
     def tool_fields(self, request: ModelRequest, model: str) -> Json:
-        if request.reasoning_effort and not (
-            self.facts.anthropic_fields or self.facts.effort_fields
-        ):
-            self.left_out("reasoning_effort", model)
         if not request.tools:
             return {}
         if request.parallel_tool_calls is False and not self.facts.anthropic_fields:

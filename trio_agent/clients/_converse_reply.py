@@ -14,7 +14,19 @@ from .._core.model import Citation, HostedCall, Sink, Usage
 from ._blocking import import_extra
 from ._calls import arguments_text, is_object, tool_call
 from ._failures import reported
-from ._fields import Json, count, details, label, malformed, objects, parse, string, table, tables
+from ._fields import (
+    Json,
+    count,
+    details,
+    label,
+    malformed,
+    objects,
+    parse,
+    string,
+    table,
+    tables,
+    without_nulls,
+)
 from ._reply import PARAGRAPH, Content, Reply, finish_reason
 
 # A model that stopped for one of these reasons may do better next time.
@@ -125,7 +137,8 @@ class ConverseReply(Reply):
             raise reported(body)
         if "output" not in body and "stopReason" not in body:
             raise malformed("it holds no output")
-        self._blocks = tables(table(table(body.get("output")).get("message")).get("content"))
+        message = table(table(body.get("output")).get("message"))
+        self._blocks = [*map(without_nulls, tables(message.get("content")))]
         self._read_metadata(body)
         self._stop(body)
         self.complete = True
@@ -135,10 +148,11 @@ class ConverseReply(Reply):
         index = count(event.get("contentBlockIndex"))
         match kind:
             case "contentBlockDelta":
-                return self._add_delta(index, table(event.get("delta")))
+                return self._add_delta(index, without_nulls(table(event.get("delta"))))
             case "contentBlockStart":
-                for field in table(event.get("start")).keys() & {"toolUse", "toolResult"}:
-                    self._start(index, field, table(event["start"][field]))
+                start = without_nulls(table(event.get("start")))
+                for field in start.keys() & {"toolUse", "toolResult"}:
+                    self._start(index, field, table(start[field]))
             case "contentBlockStop":
                 self._stop_block(index)
             case "messageStop":

@@ -29,6 +29,9 @@ from ._strict import Dialect, StrictOutput, is_plain_object, is_strict, strict_o
 Kind = Literal["image", "audio", "document"]
 
 _OUTPUT_CACHE_SIZE = 256
+# Claude's thinking counts towards its output limit.
+LIMIT_WITH_THINKING = 32_000
+_CLAUDE_BUDGETS = {"low": 2048, "medium": 8192, "high": 16_384}
 USUAL_TYPES = {"image": "image/png", "audio": "audio/wav", "document": "application/pdf"}
 _TYPE_ALIASES = {
     "image/jpg": "image/jpeg",
@@ -149,6 +152,19 @@ class DialectCodec(JsonCodec):
         return self.facts.reasons and (
             effort != "none" if effort else self.facts.reasons_by_default
         )
+
+    def claude_thinking(self, effort: str | None, limit: int) -> Json | None:
+        """Return Anthropic's `thinking` field. Bedrock takes it for Claude too."""
+        if effort == "none":
+            return {"type": self.facts.thinking_off}
+        if effort and self.facts.thinking_budget:
+            budget = max(1024, min(_CLAUDE_BUDGETS.get(effort, 24_576), limit * 4 // 5))
+            return {"type": "enabled", "budget_tokens": budget}
+        return self.adaptive_thinking() if self.will_reason(effort) else None
+
+    def adaptive_thinking(self) -> Json:
+        display = {} if self.facts.summaries == "never" else {"display": "summarized"}
+        return {"type": "adaptive", **display}
 
     def common_fields(self, request: ModelRequest, model: str, stream: bool) -> Json:
         fields, facts = super().common_fields(request, model, stream), self.facts

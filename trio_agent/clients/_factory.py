@@ -122,7 +122,7 @@ def open_client(
     def connect() -> "Transport":
         from ._transport import Transport
 
-        return Transport(transport, ssl_context, connect_timeout)
+        return Transport(transport, ssl_context, connect_timeout, endpoint.root.scheme)
 
     codec_for(model)  # This checks `extra_body`.
     return HttpClient(

@@ -475,6 +475,12 @@ RULES = (
         model=_GPT_REASONERS,
         summaries="with_effort",
     ),
+    _rule(
+        "pydantic-ai, models/anthropic: _FILE_AND_CONTAINER_IDS_UNSUPPORTED_CLIENTS",
+        provider="vertex",
+        protocol="messages",
+        file_ids=False,
+    ),
     # Gemini's own protocol.
     _rule(
         "google-genai 3.12, GenerationConfig and ThinkingLevel; " + _PROFILES + "google.py",

@@ -79,5 +79,10 @@ def details(value: object) -> Json:
     return value if type(value) is dict else {}
 
 
+def without_nulls(value: Json) -> Json:
+    """Drop the fields that are `null`. Some gateways write every unused member of a union so."""
+    return {key: item for key, item in value.items() if item is not None}
+
+
 def objects(value: object) -> list[Json]:
     return [item for item in value if type(item) is dict] if type(value) is list else []

@@ -15,7 +15,7 @@ from .._core.messages import Message, ToolCall
 from .._core.model import ModelRequest, ToolSpec
 from ._codec import Entry, base64, call_arguments, call_name, encode_each, unsendable, with_schema
 from ._dialect import USUAL_TYPES, DialectCodec, Kind, Output, guessed_type
-from ._fields import Json, details, malformed
+from ._fields import Json, details, malformed, without_nulls
 from ._gemini_reply import NAME_PREFIX, GeminiReply, text_of
 from ._gemini_schema import gemini_schema
 from ._protocol import Framing
@@ -109,8 +109,7 @@ class GeminiCodec(DialectCodec):
         }
         if output.schema is not None:
             config |= {"responseMimeType": "application/json", "responseJsonSchema": output.schema}
-        config = {key: value for key, value in config.items() if value is not None}
-        fields: Json = {"generationConfig": config or None}
+        fields: Json = {"generationConfig": without_nulls(config) or None}
         if output.instructions:
             fields["systemInstruction"] = {"parts": [{"text": output.instructions}]}
         for part in self.own_parts(request.messages[-1]) if request.messages else ():

@@ -12,7 +12,19 @@ from .._core.messages import Message, Native, ToolCall
 from .._core.model import Citation, HostedCall, Sink, Usage
 from ._calls import arguments_text, tool_call
 from ._failures import reported
-from ._fields import Json, count, details, label, malformed, objects, parse, string, table, tables
+from ._fields import (
+    Json,
+    count,
+    details,
+    label,
+    malformed,
+    objects,
+    parse,
+    string,
+    table,
+    tables,
+    without_nulls,
+)
 from ._reply import Content, Reply
 
 # From google-genai's FinishReason. Any other reason may mean half an answer.
@@ -119,7 +131,7 @@ class GeminiReply(Reply):
             self._end(reason, candidate)
         parts = [
             part
-            for part in tables(table(candidate.get("content")).get("parts"))
+            for part in map(without_nulls, tables(table(candidate.get("content")).get("parts")))
             if part and not (_is_unsigned_text(part) and not part["text"])
         ]
         for part in parts:

@@ -11,15 +11,12 @@ from .._core.jsontext import valid_json_text
 from .._core.messages import Message, Native, ToolCall
 from .._core.model import ModelRequest, ToolSpec
 from ._codec import Entry, base64, call_arguments, call_name, encode
-from ._dialect import DialectCodec, Kind
+from ._dialect import LIMIT_WITH_THINKING, DialectCodec, Kind
 from ._fields import Json, string
 from ._messages_reply import THINKING, MessagesReply, text_of
 from ._text_filters import without_think_block
 
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
-# Thinking counts towards the output limit.
-_LIMIT_WITH_THINKING = 32_000
-_BUDGETS = {"low": 2048, "medium": 8192, "high": 16_384}
 
 
 class MessagesCodec(DialectCodec):
@@ -61,22 +58,14 @@ class MessagesCodec(DialectCodec):
     def _limit(self, request: ModelRequest, model: str) -> int:
         thinks = self.will_reason(self.effort(request, model))
         return request.max_output_tokens or (
-            _LIMIT_WITH_THINKING if thinks else self.facts.default_limit
+            LIMIT_WITH_THINKING if thinks else self.facts.default_limit
         )
 
     def _thinking(self, effort: str | None, limit: int) -> Json | None:
-        if effort == "none":
-            return {"type": self.facts.thinking_off}
-        if effort and self.facts.thinking_budget:
-            budget = max(1024, min(_BUDGETS.get(effort, 24_576), limit * 4 // 5))
-            return {"type": "enabled", "budget_tokens": budget}
-        if not (self.will_reason(effort) or self._drops_stale_thinking):
-            return None
-        thinking: Json = {"type": "adaptive"}
-        if self.facts.summaries != "never":
-            thinking["display"] = "summarized"
-        if self._drops_stale_thinking:
-            thinking["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}
+        thinking = self.claude_thinking(effort, limit)
+        if self._drops_stale_thinking and (thinking is None or thinking["type"] == "adaptive"):
+            binding = {"prefix_mismatch_behavior": "drop_block"}
+            return {**self.adaptive_thinking(), "block_binding": binding}
         return thinking
 
     def settings(self, request: ModelRequest, model: str, stream: bool) -> Json:

@@ -13,7 +13,6 @@ from typing import Any, cast
 
 import httpx2
 import trio
-import trio.testing
 
 from .._core.errors import ModelError, describe
 from ._exchange import Exchange
@@ -27,6 +26,7 @@ _READ_AHEAD_BYTES = 2**18
 # A model can be silent for minutes. TCP keep-alive probes stop a NAT from dropping the connection
 # meanwhile, and detect a peer that has vanished. macOS calls TCP_KEEPIDLE "TCP_KEEPALIVE".
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 45, "TCP_KEEPALIVE": 45, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 5}
+_NOT_RESCHEDULED = object()
 
 
 class Transport:
@@ -40,9 +40,12 @@ class Transport:
         given: httpx2.AsyncBaseTransport | None,
         ssl_context: ssl.SSLContext | None,
         connect_timeout: float,
+        scheme: str,
     ) -> None:
         if given is not None and not isinstance(given, httpx2.AsyncBaseTransport):
             raise TypeError("transport must be an httpx2.AsyncBaseTransport")
+        if scheme == "http":  # Loading certificates is slow. This context trusts none.
+            ssl_context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._transport = _SmallPools(ssl_context) if given is None else given
         self._owned = given is None
         self._timeouts = httpx2.Timeout(None, connect=connect_timeout).as_dict()
@@ -51,7 +54,10 @@ class Transport:
     async def post(self, request: HttpRequest, exchange: Exchange) -> None:
         """Send `request` and feed the reply to `exchange`. If that is interrupted, hang up."""
         await trio.lowlevel.checkpoint()  # A mock transport may never reach a checkpoint.
-        url = self._parse_url(request.url)
+        try:
+            url = self._parse_url(request.url)
+        except httpx2.InvalidURL:  # Its message may quote a secret.
+            raise ModelError("The request's address is not valid. Check base_url.") from None
         outgoing = httpx2.Request("POST", url, headers=request.headers, content=request.body)
         outgoing.extensions["timeout"] = self._timeouts
         try:
@@ -144,7 +150,11 @@ class _SmallPools(httpx2.AsyncBaseTransport):
             limits=httpx2.Limits(keepalive_expiry=_IDLE_SECONDS),
         )
         # Making the first pool now reports a bad proxy address when the client is entered.
-        self._unused = [self._new_pool()]
+        try:
+            self._unused = [self._new_pool()]
+        except (ValueError, httpx2.InvalidURL):  # Its message may quote a password.
+            raise ValueError("A proxy variable must be an http, https or socks5 address") from None
+        self._closed = False
         self._busy: set[httpx2.AsyncClient] = set()
         self._idle: deque[tuple[float, httpx2.AsyncClient]] = deque()  # With the time to close it.
 
@@ -158,12 +168,14 @@ class _SmallPools(httpx2.AsyncBaseTransport):
     async def _send(self, request: httpx2.Request) -> httpx2.Response:
         while self._idle and self._idle[0][0] < trio.current_time():
             await self._idle.popleft()[1].aclose()
+        if self._closed:
+            raise httpx2.ReadError("the client was closed")
         if self._idle:
             pool = self._idle.pop()[1]
         else:
             pool = self._unused.pop() if self._unused else self._new_pool()
         self._busy.add(pool)
-        request.extensions["trace"] = _ConnectionHooks().on_event
+        request.extensions["trace"] = _on_connection_event
         try:
             response = await pool.send(request, stream=True)
         except BaseException:
@@ -179,6 +191,7 @@ class _SmallPools(httpx2.AsyncBaseTransport):
             self._idle.append((trio.current_time() + _IDLE_SECONDS, pool))
 
     async def aclose(self) -> None:
+        self._closed = True
         pools = [*self._busy, *(pool for _, pool in self._idle)]
         self._busy.clear()
         self._idle.clear()
@@ -212,27 +225,18 @@ class _UnsolicitedReply(httpx2.RemoteProtocolError):
     """The server had sent this reply before it got the request."""
 
 
-class _ConnectionHooks:
-    """Acts on the events of one request, through httpx2's `trace` extension."""
-
-    def __init__(self) -> None:
-        self._reading = contextlib.ExitStack()
-
-    async def on_event(self, event: str, info: dict[str, Any]) -> None:
-        if event.endswith("connect_tcp.complete"):
-            _enable_keep_alive(info["return_value"].get_extra_info("socket"))
-        elif event == "http11.receive_response_headers.started":
-            # Reading a socket is a checkpoint. Headers that come without one were left over from
-            # the previous reply on this connection, and may answer another user's request.
-            self._reading.enter_context(trio.testing.assert_checkpoints())
-        elif event == "http11.receive_response_headers.complete":
-            try:
-                self._reading.close()
-            except AssertionError:
-                raise _UnsolicitedReply("the server sent a reply that was not asked for") from None
-        elif event == "http11.receive_response_headers.failed":
-            with contextlib.suppress(AssertionError):
-                self._reading.close()
+async def _on_connection_event(event: str, info: dict[str, Any]) -> None:
+    """The callback for httpx2's `trace` extension."""
+    if event.endswith("connect_tcp.complete"):
+        _enable_keep_alive(info["return_value"].get_extra_info("socket"))
+    elif event == "http11.receive_response_headers.started":
+        trio.lowlevel.current_task().custom_sleep_data = _NOT_RESCHEDULED
+    elif event == "http11.receive_response_headers.complete":  # noqa: SIM102
+        # Reading a socket reschedules the task, and Trio then clears this attribute. Headers that
+        # needed no read were left over from the connection's previous reply, and could be the
+        # answer to another user's request.
+        if trio.lowlevel.current_task().custom_sleep_data is _NOT_RESCHEDULED:
+            raise _UnsolicitedReply("the server sent a reply that was not asked for")
 
 
 def _enable_keep_alive(connection: trio.socket.SocketType) -> None:
