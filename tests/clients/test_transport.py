@@ -12,7 +12,7 @@ import pytest
 import trio
 
 from trio_agent import Message, ModelError, create_agent
-from trio_agent.clients import open_client
+from trio_agent.clients import Price, open_client
 
 from .replies import PROTOCOLS, TEXT, answer, body, chat_delta, events
 from .server import HELLO, STREAM_HEAD, Collector, chunk, connected, serve, sse, streamed, whole
@@ -211,6 +211,21 @@ async def test_a_field_that_we_added_is_left_out_when_refused(protocol, field, s
             history = run.messages
             assert (run.output, run.steps[-1].model_attempts) == (TEXT, 1)
     assert len(server.requests) == 4
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"message": "Items are not persisted when `store` is set to false."},
+        {"message": "The call must include a name.", "code": "tool_use_failed"},
+    ],
+)
+async def test_an_error_that_only_mentions_a_field_does_not_remove_it(fields):
+    replies = whole({"error": fields}, 400), answer("responses")
+    async with connected("openai:gpt-5.5", *replies, prices=Price(0, 0)) as (client, server):
+        with pytest.raises(ModelError):
+            await client.generate(HELLO)
+    assert len(server.requests) == 1
 
 
 @pytest.mark.parametrize("proxy", ["ftp://me:hunter2@127.0.0.1", "http://me:hunter2@127.0.0.1:x"])

@@ -230,7 +230,8 @@ def _body(codec: Codec, call: _Call) -> bytes:
 
 
 def _codec_that_avoids(error: ModelError, call: _Call) -> Codec | None:
-    if error.status not in (400, 422):
+    # A retryable error may go away by itself, and would then teach the client a false lesson.
+    if error.status not in (400, 422) or error.retryable:
         return None
-    other = call.codec.giving_way(str(error), call.request)
+    other = call.codec.after_refusal(str(error), call.request)
     return None if other is None or _body(other, call) == _body(call.codec, call) else other

@@ -185,13 +185,14 @@ class JsonCodec(Codec):
         extra = self.extra(request)
         return bool(without(extra, path.split(".")) != extra)
 
-    def giving_way(self, refusal: str, request: ModelRequest) -> Self | None:
+    def after_refusal(self, refusal: str, request: ModelRequest) -> Self | None:
         # Providers do not publish every limit, and a gateway can have limits of its own.
         other = copy.copy(self)
         named = tuple(
             path
             for path in self.optional_fields
-            if path not in self._refused_fields and _mentions(refusal, path.rpartition(".")[2])
+            if path not in (*self._refused_fields, *self.facts.kept_fields)
+            and _mentions(refusal, path.rpartition(".")[2])
         )
         if self.strict and any(phrase in refusal.lower() for phrase in _UNENFORCEABLE):
             other.strict = False
@@ -238,14 +239,14 @@ def call_arguments(call: ToolCall) -> str:
 
 
 def result_text(message: Message) -> str:
-    """A tool's result, for a protocol that has no flag for errors."""
+    """Return a tool's result as text, marked as an error if it is one."""
     if message.is_error and message.text[:5].lower() != "error":
         return f"Error: {message.text}"
     return message.text
 
 
 def with_schema(request: ModelRequest) -> str:
-    """The instructions, asking in words for an output schema that the provider cannot be given."""
+    """Return the instructions, with a request to answer in the output schema added."""
     schema = encode(request.output_schema).decode()
     ask = f"Give your final answer as JSON alone, valid under this JSON Schema: {schema}"
     return f"{request.instructions}\n\n{ask}" if request.instructions else ask

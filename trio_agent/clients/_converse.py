@@ -76,13 +76,13 @@ class ConverseCodec(DialectCodec):
             return EventStream()
         return None
 
-    def giving_way(self, refusal: str, request: ModelRequest) -> Self | None:
+    def after_refusal(self, refusal: str, request: ModelRequest) -> Self | None:
         if self.facts.cache_marker and re.search(r"cache_?(point|control)", refusal, re.IGNORECASE):
             return self.with_facts(attrs.evolve(self.facts, cache_marker=False))
         if self.facts.sends_reasoning_back and re.search(r"`(redacted_)?thinking` block", refusal):
             # Claude refuses its earlier thinking once anything before it has changed.
             return self.with_facts(attrs.evolve(self.facts, sends_reasoning_back=False))
-        return super().giving_way(refusal, request)
+        return super().after_refusal(refusal, request)
 
     def body(self, request: ModelRequest, model: str, stream: bool) -> bytes:
         request = self._fitted(request)

@@ -112,7 +112,7 @@ class DialectCodec(JsonCodec):
         )
         return reply
 
-    def giving_way(self, refusal: str, request: ModelRequest) -> Self | None:
+    def after_refusal(self, refusal: str, request: ModelRequest) -> Self | None:
         # An unknown server shows only by refusing a document or a sound that it takes none.
         if _REFUSED_PART.search(refusal):
             items = [item for message in request.messages for item in message.attachments]
@@ -124,7 +124,7 @@ class DialectCodec(JsonCodec):
             changes: Json = {f"{kind}_types": NOTHING for kind in kinds}
             if (facts := attrs.evolve(self.facts, **changes)) != self.facts:
                 return self.with_facts(facts)
-        return super().giving_way(refusal, request)
+        return super().after_refusal(refusal, request)
 
     # Settings.
 

@@ -77,6 +77,8 @@ class Facts:
     max_stop_sequences: int | None = None
     stream_usage_field: bool = True
     storage_fields: bool = True
+    # Optional fields that are never left out, even when a refusal mentions them.
+    kept_fields: tuple[str, ...] = ()
 
     # Attachments. The first three are patterns for media types.
     image_types: str = r".*"
@@ -480,6 +482,11 @@ RULES = (
         provider="vertex",
         protocol="messages",
         file_ids=False,
+    ),
+    _rule(
+        "openai SDK, ResponseCreateParams: without store=false, OpenAI keeps the conversation",
+        provider=_OPENAI,
+        kept_fields=("store",),
     ),
     # Gemini's own protocol.
     _rule(

@@ -28,11 +28,11 @@ class MessagesCodec(DialectCodec):
     schema_fields = ("output_config",)
     _drops_stale_thinking = False
 
-    def giving_way(self, refusal: str, request: ModelRequest) -> Self | None:
+    def after_refusal(self, refusal: str, request: ModelRequest) -> Self | None:
         # Recent models refuse their own earlier thinking once anything before it has changed,
         # such as a trimmed history, or different instructions or tools.
         if self._drops_stale_thinking or "bound to a different conversation" not in refusal:
-            return super().giving_way(refusal, request)
+            return super().after_refusal(refusal, request)
         other = copy.copy(self)
         other._drops_stale_thinking = True
         return other

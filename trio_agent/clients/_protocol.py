@@ -121,7 +121,7 @@ class Codec(ABC):
         """Return the error for a reply with a status of 300 or more."""
         return refused(status, headers, body)
 
-    def giving_way(self, refusal: str, request: ModelRequest) -> Self | None:
+    def after_refusal(self, refusal: str, request: ModelRequest) -> Self | None:
         """Return a codec that leaves out what the server refused with HTTP 400 or 422, or `None`.
 
         The client sends `request` again with that codec, if its body differs. If that works, the
