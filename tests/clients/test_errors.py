@@ -6,6 +6,7 @@ import trio
 
 from trio_agent import AgentError, ContextWindowError, ModelError, create_agent
 from trio_agent.clients import open_client
+from trio_agent.stores import MemoryStore
 
 from .replies import TEXT, body
 from .server import HELLO, Collector
@@ -169,3 +170,13 @@ async def test_a_validation_error_does_not_repeat_the_request_in_its_message():
     complaint = {"loc": ["body", "seed"], "msg": "Not permitted", "input": "my private text"}
     error = await error_for(422, {"detail": [complaint]})
     assert ("seed" in str(error), "private" in str(error)) == (True, False)
+
+
+async def test_a_failed_runs_ids_are_in_the_saved_run():
+    reply = 400, {"error": "validation_error", "generation_id": "G-1"}, {"x-request-id": "R-1"}
+    store = MemoryStore()
+    async with Replies(reply).client() as client:
+        with pytest.raises(ModelError) as caught:
+            await AGENT.run("Hi", client=client, store=store)
+    saved = (await store.load(caught.value.run.id)).to_json()
+    assert ("G-1" in saved, "R-1" in saved) == (True, True)
