@@ -15,7 +15,9 @@ from mcp import Client
 
 from trio_agent import (
     Image,
+    Message,
     ToolCall,
+    ToolError,
     ToolFailedError,
     ToolTimeoutError,
     create_agent,
@@ -23,7 +25,7 @@ from trio_agent import (
 from trio_agent.integrations.mcp import open_tools
 from trio_agent.testing import ScriptedClient
 
-from .mcp_programs import command, listening
+from .mcp_programs import call, command, listening, run_call
 
 KEY = "sk-not-for-anyone-0123"
 
@@ -54,15 +56,6 @@ def address(listener):
 @pytest.fixture
 def awkward(silent):
     return command("awkward", f"{address(silent)}/schema.json")
-
-
-async def run_call(tools, name, arguments=None, **options):
-    client = ScriptedClient(ToolCall("1", name, arguments), "done")
-    return await create_agent(id="a", tools=tools).run("go", client=client, **options)
-
-
-async def call(tools, name, **arguments):
-    return (await run_call(tools, name, arguments)).steps[0].tool_results[0]
 
 
 def is_gone(pid):
@@ -108,15 +101,58 @@ async def test_the_server_is_told_when_a_call_times_out_or_is_cancelled(server, 
             assert (await call(tools, "await_cancellation", key=key)).result == "cancelled"
 
 
-@pytest.mark.parametrize("transport", ["stdio", "http"])
-async def test_a_server_that_exits_in_mid_call_fails_the_call_and_not_the_block(transport):
-    with contextlib.ExitStack() as stack:
-        own = stack.enter_context(listening("official")) if transport == "http" else None
-        async with open_tools(own or command("official"), timeout=30) as tools:
-            for name, arguments in ("die", {}), ("add", {"a": 1, "b": 2}):
-                with pytest.raises(ToolFailedError) as caught:
-                    await call(tools, name, **arguments)
-                assert isinstance(caught.value.__cause__, ConnectionError)
+async def test_a_call_to_a_dead_http_server_is_said_not_to_have_been_sent():
+    with listening("official") as own:
+        async with open_tools(own) as tools:
+            with pytest.raises(ToolFailedError, match="may have happened"):
+                await call(tools, "die")
+            # Its sockets close one by one, so the next call may still get a connection.
+            with trio.fail_after(60):
+                while True:
+                    with pytest.raises(ToolFailedError) as caught:
+                        await call(tools, "add", a=1, b=2)
+                    if "was not sent" in str(caught.value):
+                        break
+    assert isinstance(caught.value.__cause__, ConnectionError)
+
+
+async def test_a_server_that_dies_in_a_call_is_restarted_but_the_call_is_not_repeated(
+    awkward, tmp_path
+):
+    script = 'echo started >>"$0"; exec "$@"'
+    async with open_tools(["sh", "-c", script, tmp_path / "log", *awkward]) as tools:
+        with pytest.raises(ToolFailedError, match="may have happened"):
+            await call(tools, "a_b", then="exit")
+        assert (tmp_path / "log").read_text().count("started") == 1
+        client = ScriptedClient([ToolCall(str(n), "a_b") for n in range(5)], "done")
+        run = await create_agent(id="a", tools=tools, tool_concurrency=5).run("go", client=client)
+    assert [each.result for each in run.steps[0].tool_results] == ["a_b"] * 5
+    assert (tmp_path / "log").read_text().count("started") == 2
+
+
+async def test_a_server_that_stopped_reading_is_replaced_and_gets_the_call(awkward):
+    async with open_tools(awkward) as tools:
+        await call(tools, "a_b", then="deafen")
+        assert (await call(tools, "a_b")).result == "a_b"
+
+
+async def test_a_call_that_finds_no_server_to_restart_is_said_not_to_have_been_sent(
+    awkward, tmp_path
+):
+    script = 'test ! -e "$0" && exec "$@"'
+    async with open_tools(["sh", "-c", script, broken := tmp_path / "broken", *awkward]) as tools:
+        broken.touch()
+        with pytest.raises(ToolFailedError, match="may have happened"):
+            await call(tools, "a_b", then="exit")
+        with pytest.raises(ToolFailedError, match="was not sent"):
+            await call(tools, "a_b")
+        broken.unlink()
+        assert (await call(tools, "a_b")).result == "a_b"
+
+
+async def test_an_answer_just_before_the_server_exits_is_not_lost(awkward):
+    async with open_tools(awkward) as tools:
+        assert len((await call(tools, "a_b", then="say much and exit")).result) == 2**20
 
 
 async def test_the_process_gets_no_keys_and_is_gone_after_a_cancellation(monkeypatch, tmp_path):
@@ -157,14 +193,13 @@ async def test_a_server_that_will_not_exit_is_killed(awkward, tmp_path):
     assert is_gone(int((tmp_path / "pid").read_text()))
 
 
-async def test_stray_output_is_skipped_and_an_endless_line_ends_the_connection(awkward, caplog):
+async def test_stray_output_is_skipped_and_an_endless_line_ends_the_session(awkward, caplog):
     async with open_tools(awkward) as tools:
         assert (await call(tools, "a_b", then="chatter")).result == "a_b"
         assert "not a message" in caplog.text
         with pytest.raises(ToolFailedError, match="lost the MCP server"):
             await call(tools, "a_b", then="flood")
-        with pytest.raises(ToolFailedError, match="the MCP server"):
-            await call(tools, "a_b")
+        assert (await call(tools, "a_b")).result == "a_b"
 
 
 async def test_connections_can_be_closed_in_the_order_they_were_opened(url, awkward):
@@ -189,7 +224,7 @@ async def test_an_exception_leaves_the_block_bare(url, awkward):
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 async def test_no_generator_is_left_to_the_garbage_collector(url, mode, monkeypatch, recwarn):
     client = functools.partial(Client, mode=mode)
-    monkeypatch.setattr("trio_agent.integrations.mcp._connection.Client", client)
+    monkeypatch.setattr("trio_agent.integrations.mcp._session.Client", client)
     async with open_tools(url) as tools:
         assert (await call(tools, "count", to=3)).result == "counted"
         with trio.CancelScope() as scope:
@@ -206,7 +241,7 @@ async def test_no_generator_is_left_to_the_garbage_collector(url, mode, monkeypa
 @pytest.fixture
 def with_sessions(monkeypatch):
     client = functools.partial(Client, mode="legacy")
-    monkeypatch.setattr("trio_agent.integrations.mcp._connection.Client", client)
+    monkeypatch.setattr("trio_agent.integrations.mcp._session.Client", client)
 
 
 class Gateway(httpx2.Auth):
@@ -384,6 +419,12 @@ async def test_a_server_that_cannot_be_used_gives_one_plain_error(url, awkward, 
             assert KEY not in "".join(traceback.format_exception(caught.value))
 
 
+async def test_a_refusal_of_the_older_transport_does_not_quote_the_url(url):
+    with pytest.raises(ConnectionError, match=r"HTTP 404 Not Found$"):
+        async with open_tools(f"{url}/{KEY}/sse", transport="sse"):
+            pass
+
+
 async def test_a_server_that_never_answers_is_given_up(silent):
     for server in ([sys.executable, "-c", "import sys; sys.stdin.read()"], address(silent)):
         with pytest.raises(trio.TooSlowError, match="connect_timeout"):
@@ -400,6 +441,8 @@ async def test_a_server_that_never_answers_is_given_up(silent):
         ({"prefix": "a.b"}, ValueError, "prefix"),
         ({"env": {}}, ValueError, "for a command"),
         ({"headers": {"x-key": f"{KEY}\nx"}}, ValueError, "one line"),
+        ({"roots": "/tmp"}, TypeError, "list of folders"),
+        ({"transport": "ws"}, ValueError, "transport is"),
         ({"include": "add"}, TypeError, "list of names"),
     ],
 )
@@ -407,3 +450,86 @@ async def test_a_wrong_argument_is_named(url, options, kind, why):
     with pytest.raises(kind, match=why):
         async with open_tools(**{"server": url, **options}):
             pass
+
+
+async def test_the_toolset_can_still_be_used_as_a_list(url):
+    async with open_tools(url, include=["add", "die"]) as tools:
+        add, die = tools
+        assert (len(tools), tools[-1], tools[:1]) == (2, die, [add])
+        assert [die] + tools == [die, add, die]  # noqa: RUF005
+        assert tools + [add] == [add, die, add]  # noqa: RUF005
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+async def test_the_model_gets_the_servers_instructions(url, wanted):
+    async with open_tools(url, prefix="m_", instructions=wanted) as tools:
+        client = ScriptedClient("ok")
+        await create_agent(id="a", instructions="Ours.", tools=[tools]).run("go", client=client)
+    theirs = "From an MCP server, whose tools start with m_:\nAdd first."
+    assert client.requests[0].instructions == (f"Ours.\n\n{theirs}" if wanted else "Ours.")
+
+
+@pytest.mark.parametrize("whole", [True, False])
+async def test_a_tool_that_a_call_adds_is_offered_on_the_next_turn(awkward, whole):
+    client = ScriptedClient(ToolCall("1", "a_b", {"then": "change"}), ToolCall("2", "new"), "done")
+    async with open_tools(awkward, exclude=lambda name: name == "hidden") as tools:
+        before = {tool.id: tool for tool in tools}
+        run = await create_agent(id="a", tools=tools if whole else [tools]).run("go", client=client)
+        after = {tool.id: tool for tool in tools}
+    assert run.steps[1].tool_results[0].result == "new"
+    assert (after.keys() - before.keys(), before.keys() - after.keys()) == ({"new"}, {"liar"})
+    assert after["a_b"] is before["a_b"]
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_a_new_tool_never_takes_the_id_of_another(mode, monkeypatch):
+    client = functools.partial(Client, mode=mode)
+    monkeypatch.setattr("trio_agent.integrations.mcp._session.Client", client)
+    async with open_tools(command("official")) as tools:
+        count = len(tools)
+        await call(tools, "install", name="points_make")
+        with trio.fail_after(60):
+            while len(tools) == count:  # noqa: ASYNC110
+                await trio.sleep(0.01)
+        assert (await call(tools, "points_make", x=1, label="")).result == {"x": 1, "label": ""}
+        assert (await call(tools, tools[-1].id)).result == "installed"
+
+
+async def test_resources_and_prompts_are_there_for_the_application(url, awkward):
+    async with open_tools(url) as tools:
+        assert [each.uri for each in await tools.list_resources()] == ["notes://index"]
+        (template,) = await tools.list_resource_templates()
+        assert template.uri_template == "picture://{name}"
+        assert await tools.read_resource("notes://index") == ["The index."]
+        assert await tools.read_resource("picture://a") == [Image(b"a", "image/png", name="a")]
+        with pytest.raises(ToolError, match="notes://lost"):
+            await tools.read_resource("notes://lost")
+        assert [each.name for each in await tools.list_prompts()] == ["review"]
+        assert await tools.get_prompt("review", {"code": "x"}) == [Message("user", "Review:\n\nx")]
+        assert "read_resource" not in [tool.id for tool in tools]
+    async with open_tools(awkward, resources=True) as tools:
+        assert await tools.list_resources() == await tools.list_prompts() == []
+        assert len(tools) == 5
+
+
+async def test_the_model_can_be_given_the_resources(url):
+    async with open_tools(url, prefix="m_", resources=True) as tools:
+        listed = (await call(tools, "m_list_resources")).result
+        assert [each["name"] for each in listed] == ["index", "named_picture"]
+        assert (await call(tools, "m_read_resource", uri=listed[0]["uri"])).result == "The index."
+        assert (await call(tools, "m_read_resource", uri="picture://a")).attachments[0].data == b"a"
+
+
+async def test_a_task_reports_its_status_and_is_cancelled_with_its_call(awkward):
+    async with open_tools([*awkward, "tasks"]) as tools:
+        done = await call(tools, "job", polls=2)
+        assert done.result == "cancelled: []"
+        assert [each["message"] for each in done.preliminary_results] == ["2 left", "1 left"]
+
+        def cancel_at_progress(event):
+            if event.type == "tool.preliminary_result":
+                scope.cancel()
+
+        with trio.CancelScope() as scope:
+            await run_call(tools, "job", {"polls": 10**6}, on_event=cancel_at_progress)
+        assert (await call(tools, "job", polls=0)).result == "cancelled: ['job']"

@@ -1,16 +1,20 @@
 """`create_server`, as the official SDK's client sees it."""
 
+import dataclasses
 import json
 import os
 import signal
 import subprocess
 
+import jsonschema_rs
+import pydantic
 import pytest
 import trio
+import trio.testing
 from mcp import Client, MCPError, StdioServerParameters
 
 from trio_agent import ToolCall, ToolContext, ToolError, create_agent, define_tool, tool
-from trio_agent.integrations.mcp import create_server
+from trio_agent.integrations.mcp import create_server, current_caller
 from trio_agent.testing import ScriptedClient
 
 from .mcp_programs import command, listening
@@ -209,3 +213,134 @@ async def test_an_agent_as_a_tool_with_no_client_fails(caplog):
 def test_what_cannot_be_served_is_refused_at_once(tools, kind, why):
     with pytest.raises(kind, match=why):
         create_server(tools)
+
+
+async def test_a_server_has_a_version():
+    async with Client(create_server([pay], version="3.1")) as client:
+        assert client.server_info.version == "3.1"
+    async with Client(create_server([pay])) as client:
+        assert client.server_info.version[0].isdigit()
+
+
+@dataclasses.dataclass
+class Tree:
+    children: list["Tree"]
+    size: int = dataclasses.field(default=1, init=False)
+
+
+class Order(pydantic.BaseModel):
+    order_id: int = pydantic.Field(serialization_alias="orderId")
+
+
+LINKED = {"type": "array", "items": {"$ref": "#/$defs/n"}, "$defs": {"n": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "value", "structured", "misfit"),
+    [
+        ({"type": "object", "required": ["a"]}, {"a": 1}, {"a": 1}, {}),
+        (int, 1, {"result": 1}, {"result": "1"}),
+        (LINKED, [1], {"result": [1]}, {"result": ["1"]}),
+        (Tree, Tree([]), {"children": [], "size": 1}, {"children": [1]}),
+        (list[Tree], [Tree([])], {"result": [{"children": [], "size": 1}]}, {"result": [{}]}),
+        (Order, Order(order_id=1), {"orderId": 1}, {"order_id": 1}),
+    ],
+)
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_an_output_schema_is_listed_and_fits_the_result(
+    schema, value, structured, misfit, mode
+):
+    served = define_tool(id="t", execute=lambda input: value, output_schema=schema)
+    async with Client(create_server([served]), mode=mode) as client:
+        (listed,) = (await client.list_tools()).tools
+        assert (await client.call_tool("t")).structured_content == structured
+    assert not jsonschema_rs.is_valid(listed.output_schema, misfit)
+
+
+async def test_progress_keeps_its_total_and_never_goes_back():
+    @tool
+    async def copy(context: ToolContext):
+        context.emit_progress({"progress": 0, "total": 10})
+        context.emit_progress({"progress": 5, "total": 10, "message": "half"})
+        context.emit_progress({"progress": 4})
+        context.emit_progress("checking")
+
+    async def on_progress(*report):
+        reports.append(report)
+
+    reports = []
+    async with Client(create_server([copy])) as client:
+        await client.call_tool("copy", progress_callback=on_progress)
+    assert reports == [(0, 10, None), (5, 10, "half"), (6, None, "checking")]
+
+
+@pytest.mark.filterwarnings("ignore::mcp.shared.exceptions.MCPDeprecationWarning")
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_a_client_gets_only_the_log_levels_that_it_asked_for(mode):
+    @tool
+    async def work():
+        await current_caller().log("detail", "debug")
+        await current_caller().log({"disk": "full"}, "error")
+
+    async def on_log(params):
+        logged.append(params.data)
+
+    logged = []
+    server = create_server([work])
+    async with Client(server, mode=mode, logging_callback=on_log, log_level="warning") as client:
+        if mode == "legacy":
+            await client.set_logging_level("warning")
+        await client.call_tool("work")
+        await trio.testing.wait_all_tasks_blocked()
+    assert logged == [{"disk": "full"}]
+
+
+@pytest.fixture
+def booking():
+    @tool(undo=lambda input, result, context: context.deps.append("released"))
+    async def hold(context: ToolContext):
+        context.deps.append("held")
+
+    @tool(durable=True)
+    async def book(context: ToolContext):
+        await context.call(hold, {})
+        await context.sleep(0.02)
+        return await context.call(pay, {"amount": 50})
+
+    return book
+
+
+@pytest.mark.parametrize(
+    ("approve", "last"),
+    [
+        (lambda call: True, 50),
+        (lambda call: False, "released"),
+        (lambda call: 1 / 0, "released"),
+        (None, "released"),
+    ],
+)
+async def test_a_served_durable_tool_is_either_finished_or_undone(booking, approve, last):
+    done = []
+    failed, _ = await call(create_server([booking], deps=done, approve=approve), "book")
+    assert (failed, done) == (last != 50, ["held", last])
+
+
+async def test_a_durable_tool_is_undone_if_the_client_cancels_during_an_approval(booking):
+    async def approve(call):
+        scope.cancel()
+        await trio.sleep_forever()
+
+    done = []
+    async with Client(create_server([booking], deps=done, approve=approve)) as client:
+        with trio.CancelScope() as scope:
+            await client.call_tool("book")
+    assert done == ["held", "released"]
+
+
+async def test_an_approver_sees_the_defaults_that_the_call_will_get():
+    @tool(require_approval=True)
+    async def delete(path: str, recursive: bool = True): ...
+
+    seen = []
+    await call(create_server([delete], approve=lambda c: seen.append(c.input)), "delete", path="a")
+    assert seen == [{"path": "a", "recursive": True}]

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 
 OBJECT = {"type": "object"}
 TOOLS = [
@@ -16,14 +17,29 @@ TOOLS = [
     {"name": "schemaless"},
     {"name": "liar", "inputSchema": OBJECT, "outputSchema": {**OBJECT, "required": ["truth"]}},
 ]
+if "tasks" in sys.argv:
+    TOOLS = [{"name": "job", "inputSchema": OBJECT, "execution": {"taskSupport": "required"}}]
+polls, cancelled = 0, []
+
+
+def task():
+    status = {"status": "working" if polls else "completed", "statusMessage": f"{polls} left"}
+    times = {"createdAt": "2025-01-01T00:00:00Z", "lastUpdatedAt": "2025-01-01T00:00:00Z"}
+    return {"taskId": "job", "ttl": None, "pollInterval": 1, **status, **times}
+
+
+def send(message):
+    print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
+
 
 for line in sys.stdin:
     request = json.loads(line)
     method, params = request["method"], request.get("params", {})
+    then = params.get("arguments", {}).get("then")
     if method == "initialize":
         info = {"name": "awkward", "version": "1"}
         result = {
-            "protocolVersion": "2025-06-18",
+            "protocolVersion": "2025-11-25" if "tasks" in sys.argv else "2025-06-18",
             "capabilities": {"tools": {}},
             "serverInfo": info,
         }
@@ -36,8 +52,26 @@ for line in sys.stdin:
             result["nextCursor"] = str(start + 2) if start else second
         elif "ends with an empty cursor" in sys.argv:
             result["nextCursor"] = ""
+    elif method == "tools/call" and "task" in params:
+        polls = params["arguments"]["polls"]
+        result = {"task": task()}
+    elif method == "tasks/get":
+        polls -= 1
+        result = task()
+    elif method == "tasks/cancel":
+        cancelled.append(params["taskId"])
+        result = task()
+    elif method == "tasks/result":
+        result = {"content": [{"type": "text", "text": f"cancelled: {cancelled}"}]}
     elif method == "tools/call":
-        match params["arguments"].get("then"):
+        match then:
+            case "change":
+                TOOLS[-1:] = [{"name": name, "inputSchema": OBJECT} for name in ("new", "hidden")]
+                send({"method": "notifications/tools/list_changed"})
+            case "deafen":
+                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            case "say much and exit":
+                params["name"] = "x" * 2**20
             case "exit":
                 sys.exit()
             case "chatter":
@@ -51,4 +85,8 @@ for line in sys.stdin:
         result = None
     if "id" in request:
         reply = {"result": result} if result else {"error": {"code": -32601, "message": "unknown"}}
-        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
+        send({"id": request["id"], **reply})
+    if then == "say much and exit":
+        os._exit(0)
+    if then == "deafen":
+        time.sleep(600)

@@ -10,7 +10,7 @@ from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import BaseModel
 
-server = MCPServer("official", log_level="CRITICAL")
+server = MCPServer("official", instructions="Add first.", log_level="CRITICAL")
 cancelled = {}
 
 
@@ -78,6 +78,29 @@ async def session(ctx: Context) -> str:
 @server.tool()
 async def die() -> str:
     os._exit(1)
+
+
+@server.tool()
+async def install(name: str, ctx: Context) -> str:
+    server.add_tool(lambda: "installed", name=name)
+    await ctx.notify_tools_changed()
+    await ctx.session.send_tool_list_changed()  # for clients of the older protocol
+    return "ok"
+
+
+@server.resource("notes://index")
+def index() -> str:
+    return "The index."
+
+
+@server.resource("picture://{name}", mime_type="image/png")
+def named_picture(name: str) -> bytes:
+    return name.encode()
+
+
+@server.prompt()
+def review(code: str) -> list[str]:
+    return ["Review:", code]
 
 
 if len(sys.argv) > 1:

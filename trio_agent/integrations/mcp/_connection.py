@@ -1,119 +1,65 @@
-"""A connection to an MCP server. Each of its sessions is kept in a task of its own.
+"""A connection to a server: it replaces sessions that end, and reports how requests failed."""
 
-The SDK's client holds cancel scopes open for as long as it is connected. In the caller's task
-they would force connections to close in the reverse order of opening, wrap the caller's
-exceptions in groups, and cancel the caller when a transport fails.
-"""
-
-import contextlib
 import contextvars
-import math
-from collections.abc import AsyncIterator
-from typing import Any
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import trio
 from mcp import Client, MCPError, types
-from mcp.shared.dispatcher import ProgressFnT
-from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
-from mcp.types.methods import validate_server_result
+from mcp.client.oauth import OAuthError
+from mcp.shared.exceptions import (
+    ConnectionClosedError,
+    SessionNotFoundError,
+    UrlElicitationRequiredError,
+)
 
-from trio_agent import ToolError
+from trio_agent import ToolContext, ToolError
 
 from ._address import Address
-from ._stdio import logger
+from ._http import never_connected
+from ._requests import OnElicit, OpenRequest, Requests
+from ._session import CLOSE_TIMEOUT, Listing, Session
+from ._stdio import never_written
 
-_MAX_PAGES = 1000
-_CLOSE_TIMEOUT = 15  # the bounded waits for a process add up to under half of this
+T = TypeVar("T")
 
-
-class _Session:
-    """It begins at once, and lasts until it is closed, or has expired and is no longer in use."""
-
-    def __init__(self, address: Address, name: str, connect_timeout: float) -> None:
-        self.listing: list[types.Tool] = []
-        self.is_spent = False  # it expired or never began, so another may be begun
-        self.closed = trio.Event()
-        self._address = address
-        self._name = name
-        self._connect_timeout = connect_timeout
-        self._client: Client | None = None
-        self._failure: str | None = None
-        self._users = 0
-        self._scope = trio.CancelScope(deadline=trio.current_time() + connect_timeout)
-        self._settled = trio.Event()  # there is a client, or there will be none
-        self._released = trio.Event()
-
-    async def keep(self) -> None:
-        try:
-            with self._scope:
-                async with Client(
-                    self._address.open_transport(),
-                    cache=None,
-                    validate_tool_results=False,
-                    middleware=[_without_malformed_tools],
-                ) as client:
-                    self.listing = await _list_tools(client)
-                    self._client, self._scope.deadline = client, math.inf
-                    self._settled.set()
-                    await self._released.wait()
-        except Exception as error:  # one that left a system task would end the whole program
-            if not self._scope.cancel_called:
-                self._failure = self._address.describe(error)
-        finally:
-            self._client = None
-            self.is_spent |= not self._settled.is_set()
-            self._settled.set()
-            self.closed.set()
-
-    def close(self) -> None:
-        if not self._settled.is_set():
-            self._scope.cancel()
-        self._client, self._failure = None, "it is closed"
-        self._released.set()
-        self._scope.deadline = trio.current_time() + _CLOSE_TIMEOUT / 2
-
-    @contextlib.asynccontextmanager
-    async def use(self) -> AsyncIterator[Client]:
-        self._users += 1
-        try:
-            if not self._settled.is_set():
-                await self._settled.wait()
-            if self._client is not None:
-                yield self._client
-            elif self._failure is not None:
-                raise ConnectionError(f"cannot use {self._name}: {self._failure}")
-            else:
-                raise trio.TooSlowError(
-                    f"{self._name} listed no tools within {self._connect_timeout:g} s "
-                    "(connect_timeout)"
-                )
-        except SessionNotFoundError:
-            self.is_spent = True
-            raise
-        finally:
-            # Each request on an expired session must learn for itself whether it was run.
-            self._users -= 1
-            if self.is_spent and self._client is not None and not self._users:
-                self.close()
+_LISTING_TIMEOUT = 5  # how long a turn waits for a changed list of tools
+_MAX_QUESTIONS = 100  # in one request, to a server of the newer protocol
+_RESOURCE_NOT_FOUND = -32002
 
 
 class Connection:
-    """Use it with `async with`. `listing` then holds the server's tools."""
+    """Use it with `async with`. `listing` is always the latest that the server gave."""
 
-    def __init__(self, address: Address, connect_timeout: float) -> None:
-        self.listing: list[types.Tool] = []
+    def __init__(
+        self,
+        address: Address,
+        connect_timeout: float,
+        roots: Sequence[Path] | None,
+        on_elicit: OnElicit | None,
+    ) -> None:
+        self.listing = Listing()
         self._address = address
         self._name = f"the MCP server {address.label!r}"
         self._connect_timeout = connect_timeout
+        self._requests = Requests(address.label, on_elicit)
         self._context = contextvars.copy_context()
-        self._sessions: list[_Session] = []  # the current one is last
+        self._sessions: list[Session] = []  # the current one is last
         self._closing = False
+        # The SDK tells the server that we can do whatever it has a callback for.
+        self._client_options: dict[str, Any] = {
+            "elicitation_callback": None if on_elicit is None else self._requests.elicit,
+            "list_roots_callback": None if roots is None else functools.partial(_list_roots, roots),
+            "input_required_max_rounds": _MAX_QUESTIONS,
+        }
 
-    async def __aenter__(self) -> "Connection":
+    async def __aenter__(self) -> Self:
         await trio.lowlevel.checkpoint()
         try:
-            async with (session := self._session()).use():
-                self.listing = session.listing
+            async with self._session().use():
+                await self.wait_for_listing()
         except BaseException:
             await self.__aexit__()
             raise
@@ -124,83 +70,126 @@ class Connection:
         for session in self._sessions:
             session.close()
         # Shielded, so that the server's process is gone even if the block was cancelled.
-        with trio.CancelScope(shield=True, relative_deadline=_CLOSE_TIMEOUT):
+        with trio.CancelScope(shield=True, relative_deadline=2 * CLOSE_TIMEOUT):
             for session in self._sessions:
                 await session.closed.wait()
 
-    def _session(self) -> _Session:
-        if not self._sessions or (self._sessions[-1].is_spent and not self._closing):
-            new = _Session(self._address, self._name, self._connect_timeout)
-            trio.lowlevel.spawn_system_task(new.keep, name=self._name, context=self._context.copy())
-            self._sessions = [*(each for each in self._sessions if not each.closed.is_set()), new]
-        return self._sessions[-1]
+    async def wait_for_listing(self) -> None:
+        """If the server has announced a change, give its new list a short time to arrive."""
+        with trio.move_on_after(_LISTING_TIMEOUT):
+            await self._sessions[-1].up_to_date.wait()
 
-    async def _request(
-        self, name: str, arguments: dict[str, Any], on_progress: ProgressFnT
+    async def call_tool(
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        context: ToolContext[Any],
+        seconds: float | None,
     ) -> types.CallToolResult:
-        async with self._session().use() as client:
+        """Call a tool, and check its result against its output schema. See `request`."""
+
+        async def call(client: Client, request: OpenRequest) -> types.CallToolResult:
+            async def on_progress(progress: float, total: float | None, message: Any) -> None:
+                request.report_progress(progress, total, message)
+
             result = await client.call_tool(name, arguments, progress_callback=on_progress)
             try:
-                if not result.is_error:
+                # A tool can remove itself, and the SDK would then list the tools all over again.
+                if not result.is_error and name in self.listing.tools:
                     await client.session.validate_tool_result(name, result)
-            # Its text quotes the result. And whatever it was, the call must not be sent again.
-            except (RuntimeError, SessionNotFoundError) as error:
+            except RuntimeError as error:  # whose text quotes the result
                 raise ValueError("the tool ran, but its result does not fit its schema") from error
-        return result
+            return result
 
-    async def call(
-        self, name: str, arguments: dict[str, Any], on_progress: ProgressFnT
-    ) -> types.CallToolResult:
-        """Call a tool. If this is cancelled, the SDK tells the server.
-
-        The SDK's exceptions are not chained, since they can quote a URL or a header.
-        """
-        try:
-            try:
-                result = await self._request(name, arguments, on_progress)
-            except SessionNotFoundError:  # so the server ran nothing
-                result = await self._request(name, arguments, on_progress)
-        except ConnectionClosedError as error:
-            why = self._address.describe(error)
-            raise ConnectionError(
-                f"lost {self._name} ({why}); the work may have happened"
-            ) from None
-        except MCPError as error:
-            if error.code == types.INVALID_PARAMS:
-                raise ToolError(self._address.describe(error)) from None
-            why = self._address.describe(error)
-            raise RuntimeError(f"{self._name} answered with error {error.code}: {why}") from None
+        result = await self.request(call, context, seconds)
         if result.is_error:
             for block in result.content:
                 if isinstance(block, types.TextContent):
                     block.text = self._address.redact(block.text)
         return result
 
+    async def request(
+        self,
+        send: Callable[[Client, OpenRequest], Awaitable[T]],
+        context: ToolContext[Any] | None,
+        seconds: float | None,
+    ) -> T:
+        """Run `send` on a live session. If this is cancelled, the SDK tells the server.
 
-async def _list_tools(client: Client) -> list[types.Tool]:
-    tools: dict[str, types.Tool] = {}
-    cursor, followed = None, set[str]()
-    for _ in range(_MAX_PAGES):
-        page, known = await client.list_tools(cursor=cursor), len(tools)
-        tools |= {tool.name: tool for tool in page.tools}
-        # An empty cursor is a cursor. A server that means the end by it goes round in a circle.
-        if (cursor := page.next_cursor) is None or (cursor in followed and len(tools) == known):
-            return list(tools.values())
-        followed.add(cursor)
-    raise ValueError(f"its list of tools has over {_MAX_PAGES:,} pages")
+        Raises:
+            ToolError: The server refused the arguments, or the user declined to open its page.
+            ConnectionError: The server is down. The message says whether the request was sent.
+            trio.TooSlowError: There was no answer within `seconds`.
+            RuntimeError: The server answered with another error.
+        """
+        with self._requests.track(context, seconds) as request:
+            try:
+                try:
+                    return await self._send(send, request)
+                except MCPError as error:
+                    if not await self._prepare_retry(error, request):
+                        raise
+                return await self._send(send, request)
+            except (MCPError, OAuthError) as error:
+                # Not chained, because the SDK's exceptions can quote a URL or a header.
+                raise self._explain(error, request) from None
 
-
-async def _without_malformed_tools(message: Any, call_next: Any) -> Any:
-    """The SDK would refuse a whole page of tools for one that breaks the protocol."""
-    result = await call_next(message)
-    if message.method != "tools/list" or not isinstance(result.get("tools"), list):
-        return result
-    version, kept = message.context.protocol_version, []
-    for tool in result["tools"]:
+    async def _send(
+        self, send: Callable[[Client, OpenRequest], Awaitable[T]], request: OpenRequest
+    ) -> T:
+        session, began = self._session(), False
         try:
-            validate_server_result("tools/list", version, {**result, "tools": [tool]})
-        except ValueError as error:
-            logger.warning("left out a malformed MCP tool: %r", str(error))
-        else:
-            kept.append(tool)
-    return {**result, "tools": kept}
+            async with session.use() as client:
+                began = True
+                return await send(client, request)
+        except (ConnectionError, trio.TooSlowError) as error:
+            if began:
+                raise
+            raise ConnectionError(f"{error}; the request was not sent") from None
+        except MCPError as error:
+            if _session_is_gone(error):
+                session.expire()
+            raise
+
+    async def _prepare_retry(self, error: MCPError, request: OpenRequest) -> bool:
+        """Return whether the request may be sent again, which is only if the server ran nothing."""
+        if request.answered:
+            return False
+        if error.code != types.URL_ELICITATION_REQUIRED:
+            return _session_is_gone(error)
+        for page in UrlElicitationRequiredError.from_error(error.error).elicitations:
+            answer = await self._requests.elicit(None, page)
+            if not isinstance(answer, types.ElicitResult) or answer.action != "accept":
+                return False
+        return True
+
+    def _explain(self, error: MCPError | OAuthError, request: OpenRequest) -> Exception:
+        why = self._address.describe(error)
+        if isinstance(error, OAuthError) or _session_is_gone(error) or never_connected(error):
+            if not request.answered:
+                return ConnectionError(f"cannot use {self._name}: {why}; the request was not sent")
+        elif error.code == types.URL_ELICITATION_REQUIRED:
+            return ToolError(f"The server needs the user to visit a web page first: {why}")
+        elif error.code in (types.INVALID_PARAMS, _RESOURCE_NOT_FOUND):
+            return ToolError(why)
+        elif not isinstance(error, ConnectionClosedError):
+            return RuntimeError(f"{self._name} answered with error {error.code}: {why}")
+        return ConnectionError(f"lost {self._name} ({why}); the work may have happened")
+
+    def _session(self) -> Session:
+        if not self._sessions or (self._sessions[-1].expired and not self._closing):
+            keep_listing = functools.partial(setattr, self, "listing")
+            new = Session(self._address, self._connect_timeout, self._client_options, keep_listing)
+            trio.lowlevel.spawn_system_task(new.run, name=self._name, context=self._context.copy())
+            self._sessions = [*(each for each in self._sessions if not each.closed.is_set()), new]
+        return self._sessions[-1]
+
+
+def _session_is_gone(error: MCPError) -> bool:
+    """Whether the session had ended before the request came, so that it did not run."""
+    return isinstance(error, SessionNotFoundError) or never_written(error)
+
+
+async def _list_roots(roots: Sequence[Path], _context: object) -> types.ListRootsResult:
+    listed = [{"uri": root.as_uri(), "name": root.name} for root in roots]
+    return types.ListRootsResult.model_validate({"roots": listed})

@@ -1,8 +1,8 @@
-"""Closing the async generators that read an event stream, along with its response.
+"""Closes the async generators that read an event stream, when its response is closed.
 
-The SDK stops reading at the answer and drops httpx2's chain of generators, for each of which Trio
-issues a `ResourceWarning`. Only Python's `firstiter` hook can see the outermost one. Ours calls
-Trio's, and lasts until Trio puts the earlier hooks back at the end of its run.
+The SDK stops reading once it has its answer, and leaves httpx2's chain of generators unclosed. Trio
+issues a `ResourceWarning` for each. The only way to get hold of the outermost one is Python's
+`firstiter` hook. Our hook calls Trio's, and Trio removes both at the end of its run.
 """
 
 import contextvars
@@ -20,7 +20,7 @@ _READING = contextvars.ContextVar["_Body | None"]("the response this task reads"
 
 
 async def close_generators_with(response: httpx2.Response) -> None:
-    """An httpx2 response hook, which is called in the task that goes on to read `response`."""
+    """Track the generators that will read `response`. Call it in the task that reads."""
     if not isinstance(hook := sys.get_asyncgen_hooks().firstiter, _Watch):
         sys.set_asyncgen_hooks(firstiter=_Watch(hook))
     assert isinstance(response.stream, httpx2.AsyncByteStream)
@@ -53,7 +53,7 @@ class _Body(httpx2.AsyncByteStream):
 
     async def aclose(self) -> None:
         self.closed = True
-        # Shielded, because a cancelled request drops its generators too.
+        # Shielded, because a cancelled request also leaves its generators unclosed.
         with trio.CancelScope(shield=True, relative_deadline=_CLOSE_TIMEOUT):
             for generator in self.generators:
                 if not generator.ag_running:  # one that is running has reached the body's end

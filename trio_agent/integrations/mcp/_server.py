@@ -1,80 +1,111 @@
-"""Serving tools and agents. Each call is a run of one step, so all that holds for a run holds."""
+"""Serving tools and agents: the SDK's server, and running it on standard input and output."""
 
 import contextlib
-import inspect
-import itertools
-import json
+import functools
+import importlib.metadata
 import os
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any, cast
 
 import attrs
 import trio
 from mcp import MCPError, stdio_server, types
-from mcp.server import Server, ServerRequestContext
+from mcp.server import Server
 
 from trio_agent import (
     Agent,
-    Event,
     ModelClient,
-    ModelError,
-    ModelRequest,
-    ModelResponse,
-    Run,
-    Sink,
     Tool,
-    ToolCall,
-    ToolPreliminaryResultEvent,
-    ToolTimeoutError,
-    create_agent,
 )
 
-from ._content import as_text, write_error, write_result
-from ._stdio import logger, read_lines
-
-Approver = Callable[[ToolCall], bool | Awaitable[bool]]
-
-_CALLER = "the MCP client"  # stands where a model's name would
+from ._description import describe
+from ._exchange import Exchanges, Request
+from ._host import Approver, Host
+from ._stdio import read_lines
 
 
 def create_server(
     tools: Agent[Any] | Iterable[Tool | Agent[Any]],
     *,
     name: str = "trio-agent",
+    version: str | None = None,
     instructions: str | None = None,
     client: ModelClient | None = None,
     deps: Any = None,
     approve: Approver | None = None,
     expose_errors: bool = False,
 ) -> Server[Any]:
-    """The official SDK's `Server`, offering `tools`. An agent is a tool that takes `input`.
+    """Make an MCP server that offers tools and agents.
 
-    Give it to `serve_stdio`, or its `streamable_http_app()` to an ASGI server that runs on Trio.
-    `client` is for agents, and `deps` for all. A call that needs approval runs only if
-    `approve(call)`, plain or async, returns `True`. An exception is logged here, and the caller
-    learns its text only with `expose_errors`; a `ToolError` is always passed on. A call that the
-    caller cancels is cleaned up like any other.
+    A call is validated, timed, limited and cleaned up as it is in an agent, also when the client
+    cancels it.
 
-    Raises `TypeError` or `ValueError` for what cannot be served.
+    Args:
+        tools: What to offer. An agent becomes a tool that takes `input`.
+        name: The server's name, which clients may show.
+        version: Its version. By default, that of trio-agent.
+        instructions: Tells the client's model how to use the tools.
+        client: The model client for agents.
+        deps: Every tool's `context.deps`.
+        approve: Decides each call that needs approval, given its `ToolCall`. It is plain or async,
+            and only `True` lets the call run. `ask_caller` asks the MCP client's user.
+        expose_errors: Whether the client is told an exception's text, which is logged either way.
+            A `ToolError` is always passed on.
+
+    Returns:
+        The official SDK's `Server`. Give it to `serve_stdio`, or give its `streamable_http_app()`
+        to an ASGI server that runs on Trio.
+
+    Raises:
+        TypeError: Something in `tools` is neither a tool nor an agent.
+        ValueError: Two tools have one id, a tool has no function, or an agent has no `client`.
     """
-    entries = [tools] if isinstance(tools, Agent) else tools
-    served = [_servable(entry, client) for entry in entries]
-    agent = create_agent(id=name, tools=served, model=_CALLER, hide_tool_errors=not expose_errors)
-    host = _Host(agent, client, deps, approve, expose_errors)
-    listing = {tool.id: _describe(tool) for tool in served}
+    served: dict[str, Tool] = {}
+    for entry in [tools] if isinstance(tools, Agent) else tools:
+        tool = _servable(entry, client)
+        if served.setdefault(tool.id, tool) is not tool:
+            raise ValueError(f"two tools have the id {tool.id!r}")
+    described = {tool.id: describe(tool) for tool in served.values()}
+    host = Host(client, deps, approve, expose_errors)
 
-    async def list_tools(_context: Any, _params: Any) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=list(listing.values()))
+    async def list_tools(_request: Request, _params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[each.entry for each in described.values()])
 
     async def call_tool(
-        context: ServerRequestContext[Any], params: types.CallToolRequestParams
-    ) -> types.CallToolResult:
-        if params.name not in listing:
+        request: Request, params: types.CallToolRequestParams
+    ) -> types.CallToolResult | types.InputRequiredResult:
+        if params.name not in served:
             raise MCPError(types.INVALID_PARAMS, f"there is no tool named {params.name[:200]!r}")
-        return await host.call(context, ToolCall("call", params.name, json.dumps(params.arguments)))
+        wrap = described[params.name].wraps_result
+        work = functools.partial(host.call, served[params.name], params.arguments or {}, wrap)
+        return await request.lifespan_context.serve(request, params, work)
 
-    return Server(name, instructions=instructions, on_list_tools=list_tools, on_call_tool=call_tool)
+    server = Server(
+        name,
+        version=version or importlib.metadata.version("trio-agent"),
+        instructions=instructions,
+        lifespan=_lifespan,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
+    # Not as an argument, which would warn that only the older protocol has this request.
+    server.add_request_handler("logging/setLevel", types.SetLevelRequestParams, _set_log_level)
+    return server
+
+
+@contextlib.asynccontextmanager
+async def _lifespan(_server: object) -> AsyncIterator[Exchanges]:
+    async with trio.open_nursery() as nursery:
+        yield Exchanges(nursery)
+        nursery.cancel_scope.cancel()
+
+
+async def _set_log_level(
+    request: Request, params: types.SetLevelRequestParams
+) -> types.EmptyResult:
+    request.lifespan_context.set_log_level(request, params.level)
+    return types.EmptyResult()
 
 
 def _servable(entry: Tool | Agent[Any], client: ModelClient | None) -> Tool:
@@ -86,88 +117,8 @@ def _servable(entry: Tool | Agent[Any], client: ModelClient | None) -> Tool:
         raise TypeError(f"a server offers tools and agents, not {type(entry).__name__}")
     if entry.execute is False and entry.on_tool_called is None:
         raise ValueError(f"tool {entry.id!r} cannot be served: it has no execute of its own")
-    # With "return-to-model", an exception's text would pass for the tool's own answer.
+    # With "return-to-model", an exception's text would reach the client like a `ToolError`.
     return attrs.evolve(entry, on_error="fail-run", next_turn_params=None)
-
-
-def _describe(tool: Tool) -> types.Tool:
-    return types.Tool(
-        name=tool.id,
-        description=tool.description,
-        input_schema={**tool.parameters, "type": "object"},
-        annotations=types.ToolAnnotations(
-            read_only_hint=tool.read_only, idempotent_hint=tool.idempotent
-        ),
-    )
-
-
-@attrs.frozen
-class _OneCall:
-    """A model that makes one call and is done. A served agent's requests go to the real one."""
-
-    call: ToolCall
-    real: ModelClient | None
-
-    async def generate(self, request: ModelRequest, sink: Sink | None, /) -> ModelResponse:
-        if request.model == _CALLER:
-            return ModelResponse(tool_calls=[self.call] if len(request.messages) == 1 else [])
-        if self.real is None:
-            raise ModelError("a served agent needs a client: give one to create_server")
-        return await self.real.generate(request, sink)
-
-
-@attrs.frozen
-class _Host:
-    agent: Agent[str]
-    client: ModelClient | None
-    deps: Any
-    approve: Approver | None
-    expose_errors: bool
-
-    async def call(
-        self, context: ServerRequestContext[Any], call: ToolCall
-    ) -> types.CallToolResult:
-        numbers = itertools.count(1)
-
-        async def report(event: Event) -> None:
-            if isinstance(event, ToolPreliminaryResultEvent):
-                await context.session.report_progress(next(numbers), None, as_text(event.result))
-
-        options: dict[str, Any] = {"client": _OneCall(call, self.client), "deps": self.deps}
-        if context.meta and "progress_token" in context.meta:
-            options["on_event"] = report
-        try:
-            run = await self.agent.run("", **options)
-            while decisions := await self._decide(run):
-                run = await self.agent.continue_run(run, **options, **decisions)
-        except Exception as error:
-            logger.error("the served tool %r failed", call.name, exc_info=error)
-            told = self.expose_errors or (isinstance(error, ToolTimeoutError) and not error.others)
-            return write_error(str(error) if told else f"Tool {call.name!r} failed.")
-        if run.pause is not None:
-            waiting = [f"{each.call.name} ({each.kind})" for each in run.pause.pending_tool_calls]
-            return write_error(
-                f"Stopped before {', '.join(waiting) or 'a review'}: that needs a person's "
-                "decision, which this server cannot ask for."
-            )
-        (result,) = run.steps[0].tool_results
-        if result.outcome == "completed":
-            return write_result(result)
-        return write_error(result.error or result.outcome)
-
-    async def _decide(self, run: Run[str]) -> dict[str, Any]:
-        """The arguments that continue `run`, if it waits for approvals that we can decide."""
-        pending = run.pause.pending_tool_calls if run.pause else ()
-        if self.approve is None or not pending or any(p.kind != "approval" for p in pending):
-            return {}
-        approvals, rejections = [], {}
-        for each in pending:
-            verdict = self.approve(each.call)
-            if (await verdict if inspect.isawaitable(verdict) else verdict) is True:
-                approvals.append(each.call.id)
-            else:
-                rejections[each.call.id] = "It was not approved."
-        return {"approvals": approvals, "rejections": rejections}
 
 
 async def serve_stdio(server: Server[Any]) -> None:
@@ -175,6 +126,9 @@ async def serve_stdio(server: Server[Any]) -> None:
 
     Meanwhile, what tools and their children print goes to standard error, and they read an empty
     input. When the input ends or this is cancelled, running calls are cancelled and cleaned up.
+
+    Args:
+        server: From `create_server`.
     """
     with _private_stdin() as descriptor:
         async with (
@@ -182,7 +136,7 @@ async def serve_stdio(server: Server[Any]) -> None:
             contextlib.aclosing(read_lines(trio.lowlevel.FdStream(descriptor))) as lines,
             stdio_server(stdin=cast(Any, lines)) as (reader, writer),
         ):
-            # The SDK diverts the descriptor, but what `sys.stdout` buffers would outlast that.
+            # The SDK redirects the descriptor, but `sys.stdout` could flush after it is restored.
             with contextlib.redirect_stdout(sys.stderr):
                 await server.run(reader, writer, server.create_initialization_options())
 

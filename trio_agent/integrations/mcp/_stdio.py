@@ -1,101 +1,125 @@
-"""MCP over pipes: a server's process, and the lines that cross them.
+"""MCP over pipes: a server's process, and the lines that it reads and writes.
 
 The SDK's own transport leaves a server's children running if the server exits by itself, as most
-do. If one of them holds the pipe open, a call in progress is not even told.
+do. If one of them holds the pipe open, a call in progress does not even learn of the exit.
 """
 
 import contextlib
 import json
 import logging
+import os
 import subprocess
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from typing import Any
 
 import anyio
 import trio
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
-from mcp import types
-from mcp.client.stdio import get_default_environment
-from mcp.os.posix.utilities import terminate_posix_process_tree
+from mcp import MCPError, types
 from mcp.shared.message import SessionMessage
+
+from trio_agent import open_process
 
 logger = logging.getLogger("trio_agent")
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 TOO_LONG = f"an MCP message is over {MAX_MESSAGE_BYTES >> 20} MiB"
-_GRACE = 2.0  # for each of: exiting, obeying SIGTERM, obeying SIGKILL
+
+_GRACE = 2.0  # seconds to exit once the input is closed, and again after SIGTERM
+# No server can send this error, because its data is not JSON.
+_NOT_WRITTEN = types.ErrorData(code=types.CONNECTION_CLOSED, message="it exited", data=object())
+
+
+def never_written(error: Exception) -> bool:
+    """Whether a request failed because the server had exited before it was sent."""
+    return isinstance(error, MCPError) and error.data is _NOT_WRITTEN.data
 
 
 @contextlib.asynccontextmanager
 async def open_program(
-    command: Sequence[str], env: Mapping[str, str], cwd: str | None
+    command: Sequence[str],
+    env: Mapping[str, str],
+    cwd: str | os.PathLike[str] | None,
+    on_lost: Callable[[], None],
 ) -> AsyncIterator[Any]:
-    """A transport for the SDK's `Client`. The server's process group ends when the server does."""
-    process = await trio.lowlevel.open_process(
-        command,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env={**get_default_environment(), **env},
-        cwd=cwd,
-        start_new_session=True,
-    )
-    assert process.stdin is not None
-    assert process.stdout is not None
-    heard, reader = anyio.create_memory_object_stream[SessionMessage]()
-    writer, said = anyio.create_memory_object_stream[SessionMessage]()
-    patience, gone = trio.CancelScope(shield=True), trio.Event()
+    """A transport for the SDK's `Client`. Whatever the server starts ends when the server does."""
+    waiting_for_exit, stopped = trio.CancelScope(), trio.Event()
 
-    async def stop_group() -> None:
-        # The shields let a cancelled connection clean up too. `patience` gets its deadline below.
-        with patience:
-            await process.wait()
-        with trio.CancelScope(shield=True, relative_deadline=2 * _GRACE):
-            await terminate_posix_process_tree(cast(Any, process), _GRACE)
-            await process.wait()
-        gone.set()
+    async def run(task_status: trio.TaskStatus[trio.Process]) -> None:
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output}
+        async with open_process(
+            command, extra_env=env, cwd=cwd, cleanup_timeout=_GRACE, **pipes
+        ) as process:
+            output.close()
+            task_status.started(process)
+            with waiting_for_exit:
+                await process.wait()
+        stopped.set()
+        reading.relative_deadline = _GRACE  # a daemon that escaped may hold the pipe open
 
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(_read, process.stdout, heard)
-        nursery.start_soon(_write, said, process.stdin, heard)
-        nursery.start_soon(stop_group)
-        try:
+    async def read(pipe: trio.abc.ReceiveStream) -> None:
+        with incoming, reading:
+            try:
+                await _read(pipe, incoming)
+            finally:
+                on_lost()
+
+    # `open_process` would close a pipe of its own before the server's last answers were read.
+    our_end, its_end = os.pipe()
+    reading = trio.CancelScope()
+    incoming, reader = anyio.create_memory_object_stream[SessionMessage]()
+    writer, outgoing = anyio.create_memory_object_stream[SessionMessage]()
+    with open(its_end, "wb") as output, incoming, reader, writer, outgoing:  # noqa: ASYNC230
+        async with trio.lowlevel.FdStream(our_end) as pipe, trio.open_nursery() as nursery:
+            process = await nursery.start(run)
+            nursery.start_soon(read, pipe)
+            nursery.start_soon(_write, outgoing, process, incoming)
             with reader, writer:
                 yield reader, writer
-        finally:
-            patience.relative_deadline = _GRACE
-        await gone.wait()
-        nursery.cancel_scope.cancel()  # a daemon that left the group may hold the pipes open
+            waiting_for_exit.relative_deadline = _GRACE
+            await stopped.wait()
+            nursery.cancel_scope.cancel()
 
 
-async def _read(pipe: trio.abc.ReceiveStream, heard: ObjectSendStream[SessionMessage]) -> None:
-    async with heard, contextlib.aclosing(read_lines(pipe)) as lines:
+async def _read(pipe: trio.abc.ReceiveStream, incoming: ObjectSendStream[SessionMessage]) -> None:
+    async with contextlib.aclosing(read_lines(pipe)) as lines:
         async for line in lines:
             try:
                 message = types.jsonrpc_message_adapter.validate_python(json.loads(line))
             except (ValueError, RecursionError):
                 logger.warning("an MCP server printed a line that is not a message")
                 continue
-            # Once nobody listens, go on reading, or a full pipe could keep the server from exiting.
-            with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-                await heard.send(SessionMessage(message))
+            # Keep reading when nobody listens, or a full pipe could keep the server from exiting.
+            await _deliver(message, incoming)
 
 
 async def _write(
-    said: ObjectReceiveStream[SessionMessage],
-    pipe: trio.abc.SendStream,
-    heard: ObjectSendStream[SessionMessage],
+    outgoing: ObjectReceiveStream[SessionMessage],
+    process: trio.Process,
+    incoming: ObjectSendStream[SessionMessage],
 ) -> None:
-    async with said, pipe:
-        try:
-            async for each in said:
-                line = each.message.model_dump_json(by_alias=True, exclude_unset=True)
-                await pipe.send_all(f"{line}\n".encode())
-        except trio.BrokenResourceError:
-            await heard.aclose()  # so that no request waits for an answer
+    assert process.stdin is not None
+    async with outgoing, process.stdin:
+        async for each in outgoing:
+            line = each.message.model_dump_json(by_alias=True, exclude_unset=True)
+            if process.returncode is None:
+                with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+                    await process.stdin.send_all(f"{line}\n".encode())
+                    continue
+            if isinstance(each.message, types.JSONRPCRequest):
+                reply = types.JSONRPCError(jsonrpc="2.0", id=each.message.id, error=_NOT_WRITTEN)
+                await _deliver(reply, incoming)
+
+
+async def _deliver(
+    message: types.JSONRPCMessage, incoming: ObjectSendStream[SessionMessage]
+) -> None:
+    with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+        await incoming.send(SessionMessage(message))
 
 
 async def read_lines(pipe: trio.abc.ReceiveStream) -> AsyncGenerator[str, None]:
-    """The lines of `pipe`, which this closes. Raises `ValueError` for one that is too long."""
+    """Yield the lines of `pipe`, then close it. Raises `ValueError` if a line is too long."""
     line = bytearray()
     async with pipe:
         async for data in pipe:
