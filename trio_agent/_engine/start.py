@@ -11,16 +11,18 @@ import attrs
 import trio
 
 from .._core import journal as j, tree
+from .._core.attachments import File, Image
 from .._core.commits import StoredJournal
 from .._core.errors import AgentError, RunConflictError, StoreError, describe, ungroup
 from .._core.events import CheckpointSavedEvent
 from .._core.history import sendable
+from .._core.jsontext import encode
 from .._core.loading import is_stored_as, open_run
-from .._core.messages import Message
+from .._core.messages import Message, Native
 from .._core.model import ModelClient
 from .._core.record import Record
 from .._core.run import Run, snapshot_of
-from .._core.sources import current_sources
+from .._core.sources import Sources, current_sources
 from .._core.store import Store, check_name, use_store
 from .._tools.checks import check_client, check_options, check_type
 from .._tools.context import as_json
@@ -131,7 +133,7 @@ async def _begin(
     keep_agent: bool = False,
 ) -> Runner:
     own, sources, store = override(agent, options), current_sources(), environment.store
-    history = tuple([stamped(each, sources) for each in sendable(history)]) if history else ()
+    history = _checked_history(history, sources) if history else ()
     message = None if input is None and history else user_message(input)
     if message is None and history[-1].role == "assistant":
         raise ValueError("with no input, history must end with a user's message or a tool's result")
@@ -175,6 +177,19 @@ async def _begin(
         # A run is first saved together with its input, so guardrails put that off.
         await (check_is_new(store, began.run_id) if runner.inbox.busy else _claim(runner))
     return runner
+
+
+def _checked_history(messages: Iterable[Message], sources: Sources) -> tuple[Message, ...]:
+    history = tuple([stamped(each, sources) for each in sendable(messages)])
+    for message in history:
+        for attachment in message.attachments:
+            check_type("each attachment in history", attachment, Image | File, "an Image or a File")
+    try:  # attachments have checked themselves, and may be large
+        fields = [(each.native, each.id, each.created_at, each.pinned) for each in history]
+        j.decode(encode(fields), list[tuple[Native | None, str, float, bool]])
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"a message of history cannot be saved: {error}") from None
+    return history
 
 
 async def _no_fields() -> dict[str, Any]:
