@@ -46,7 +46,22 @@ def echo(text: str, context: ToolContext, then: str = "return"):
     return text
 
 
+@tool(undo=lambda _input, _result, _context: record("released"))
+def hold():
+    record("held")
+
+
+@tool(durable=True)
+async def book(context: ToolContext, nap: float | None = None, pay: bool = False):
+    await context.call(hold, {})
+    if pay:
+        await context.call(refund, {"amount": 1})
+    if nap is not None:
+        await context.sleep(nap)
+    return await context.wait_for("ticket")
+
+
 weigh = define_tool(id="weigh", execute=False, output_schema=int)
-agent = create_agent(id="shop", tools=[refund, count, hang, flood, echo, weigh])
+agent = create_agent(id="shop", tools=[refund, count, hang, flood, echo, weigh, book])
 boss = create_agent(id="boss", tools=[agent.as_tool()])
 reviewed = create_agent(id="reviewed", tools=[count], human_review=lambda _: Review("Look first"))

@@ -75,6 +75,26 @@ def test_a_sub_agents_call_is_approved_like_any_other(chat):
     assert (result.status, done()) == (0, ["refund 5"])
 
 
+def test_a_sub_agents_calls_are_shown_under_the_call_that_runs_it(chat):
+    replies = [call("shop", input="count")], [call("count")], ["inner text"], ["ok"]
+    out = chat("go\n", *replies, agent="app:boss").out
+    assert "│ ┌   ↳ count" in out
+    assert out.count('"counting"') == 1
+
+
+def test_without_a_store_the_user_supplies_a_delivery(chat, model):
+    result = chat('go\n"T-1"\n', [call("book")], ["ok"])
+    assert "ticket [c1/ticket] waits for a delivery" in result.out
+    assert (result.status, said(model.requests[-1])) == (0, ["go", "T-1"])
+
+
+def test_a_message_to_a_waiting_run_is_queued_for_that_run(cli, chat):
+    result = chat("go\nhurry\n/continue\n", [call("book", nap=3600)], args=STORE)
+    assert (result.status, result.out.count("The run wakes at"), done()) == (0, 3, ["held"])
+    [run] = json.loads(cli("runs", *STORE, "--json").out)
+    assert "  hurry" in cli("show", run["id"], *STORE).out
+
+
 def test_a_review_shows_the_calls_that_accepting_would_run(chat, model):
     result = chat("go\nnot that\ny\n", [call("count")], ["ok"], agent="app:reviewed")
     assert "count [c1] goes ahead if the reply is accepted" in result.out

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def test_show_gives_the_conversation_and_what_the_run_waits_for(cli, store, stor
         *("", "assistant", "  → count [c1] {}"),
         *("", "count [c1]", "  1"),
         *("", "assistant", "  Paying.", '  → refund [c2] {"amount": 5}'),
-        *("", "refund [c2] needs approval", "  {", '    "amount": 5', "  }"),
+        *("", "refund [c2] needs approval", "  {", '    "note": "",', '    "amount": 5', "  }"),
     ]
 
 
@@ -77,8 +78,18 @@ def test_a_failed_call_runs_again_only_when_asked(stored, resume):
 def test_a_reply_under_review_is_not_accepted_without_saying_so(stored, resume):
     run = stored(["ok"], agent="app:reviewed")
     assert "none was given" in resume(run, agent="app:reviewed").complaint
-    assert "add --accept" in resume(run, "--approve", "c1", agent="app:reviewed").complaint
+    assert "not waiting" in resume(run, "--approve", "c1", agent="app:reviewed").complaint
     assert "completed" in resume(run, "--accept", agent="app:reviewed").out
+
+
+def test_a_review_is_shown_with_its_id_and_decided_by_it(cli, store, stored, resume, model):
+    run = stored(["draft"], agent="app:reviewed")
+    [first] = re.findall(r"The reply \[(.*)\] needs a review", cli("show", run, *store).out)
+    model.replies.append(["better"])
+    out = resume(run, "--reject", first, "--reason", "rude", agent="app:reviewed").out
+    assert "rude" in model.requests[-1][-1]["content"]
+    [second] = re.findall(r"The reply \[(.*)\] needs a review: Look first\n  better", out)
+    assert "completed" in resume(run, "--approve", second, agent="app:reviewed").out
 
 
 def test_a_wrong_decision_is_one_line_and_changes_nothing(cli, store, stored, resume):
@@ -91,6 +102,7 @@ def test_a_wrong_decision_is_one_line_and_changes_nothing(cli, store, stored, re
         (("--edit", "c1", "{}", "--edit", "c1", "{}"), "two decisions"),
         (("--approve", "c1", "--reject", "c1"), "two decisions"),
         (("--approve", "c1", "--reason", "no"), "--reason goes with --reject"),
+        (("--accept",), "no reply under review"),
         (("--result", "c1", "1"), "pending as 'approval'"),
     ]:
         assert expected in resume(run, *args).complaint

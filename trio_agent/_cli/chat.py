@@ -1,7 +1,8 @@
-"""`trio-agent chat` and `trio-agent resume`: running the user's agent, with them at hand."""
+"""`trio-agent chat` and `trio-agent resume`: running an agent, and asking the user about pauses."""
 
 import argparse
 import contextlib
+import time
 import uuid
 from typing import Any
 
@@ -40,6 +41,10 @@ class Session:
     _timeline: Timeline = attrs.Factory(lambda self: Timeline(self.terminal), takes_self=True)
 
     async def say(self, text: str) -> None:
+        """Start a run with the user's message, or queue it for a durable call that is open."""
+        if self.run is not None and _is_inside_durable_call(self.run):
+            await self.go_on(Decisions(human_input=text))
+            return
         options: RunOptions = {"store": self.store, "state": self.run.state if self.run else None}
         if self.store is not None:
             options["conversation"] = self._conversation
@@ -49,21 +54,28 @@ class Session:
         await self._follow(self.agent.stream(text, client=self.client, **options))
 
     async def go_on(self, decisions: Decisions) -> None:
+        """Continue the latest run."""
         assert self.run is not None
         options = decisions.options() | {"store": self.store, "by": self.by}
         await self._follow(self.agent.continue_stream(self.run, client=self.client, **options))
 
     async def settle(self) -> bool:
-        """Ask about each pause until there is none. Returns false at Ctrl-C; raises `EOFError`."""
-        while self.run is not None and self.run.pause is not None:
+        """Ask about each pause until the run needs nothing more from the user.
+
+        Returns false at Ctrl-C. Raises `EOFError` if the input ends at a question.
+        """
+        deliveries = self.store is None  # without a store, only the user can supply them
+        while self.run is not None and (pause := self.run.pause) is not None:
+            if not pause.needs_person and not (deliveries and pause.pending_tool_calls):
+                break
             try:
-                decisions = ask_decisions(self.run, self.run.pause, self.terminal)
+                decisions = ask_decisions(pause, self.terminal, deliveries=deliveries)
             except KeyboardInterrupt:
                 return False
             try:
                 await self.go_on(decisions)
             except SchemaValidationError as error:
-                if error.has_run:  # the run went on and failed; otherwise nothing has changed
+                if error.has_run:  # the answer was accepted, and the run failed later
                     raise
                 refuse_answer(str(error), self.terminal)
         return True
@@ -75,6 +87,14 @@ class Session:
             if error.has_run:
                 self.run = error.run
             raise
+
+
+def _is_inside_durable_call(run: Run[Any]) -> bool:
+    """Whether a new run would abandon a durable call, and leave its effects standing."""
+    if run.pause is None:
+        return False
+    nested = any("/" in each.call.id for each in run.pause.pending_tool_calls)
+    return nested or run.status == "waiting"
 
 
 async def chat(args: argparse.Namespace, terminal: Terminal) -> int:
@@ -119,7 +139,7 @@ async def _take_turn(session: Session, text: str) -> None:
         await session.say(text)
     elif session.run is None or session.run.status == "completed":
         session.terminal.line((Style.DIM, "There is no unfinished turn."))
-    elif session.run.pause is None:
+    elif session.run.pause is None or not session.run.pause.needs_person:
         await session.go_on(Decisions())
     try:
         settled = await session.settle()
@@ -131,6 +151,11 @@ async def _take_turn(session: Session, text: str) -> None:
         session.terminal.line(
             (Style.YELLOW, "Cancelled. "),
             (Style.DIM, "The conversation is kept; /continue takes up this turn again."),
+        )
+    elif session.run is not None and session.run.status == "waiting":
+        show_pause(session.run, session.terminal)
+        session.terminal.line(
+            (Style.DIM, f"Run {session.run.id} is waiting. Type /continue once it is due.")
         )
 
 
@@ -147,17 +172,14 @@ async def resume(args: argparse.Namespace, terminal: Terminal) -> int:
         raise CommandError("--reason goes with --reject")
     async with open_store(args.store, create=False) as store:
         run: Run[Any] = await args.agent.restore(await stored_run(store, args.run))
+        if args.accept:
+            decisions.approvals = [*decisions.approvals, _only_review(run)]
+        stored = await store.read(run.id)
+        cancel_requested = stored is not None and stored.cancel_request is not None
+        delivered = {each.name for each in stored.deliveries} if stored else set()
         async with client_for(args) as client:
             session = Session(args.agent, client, store, terminal, args.by, run)
-            decided = decisions != Decisions()
-            if run.pause is not None and run.pause.held_reply:
-                # Any continuation would accept the reply, so it must be asked for.
-                if decided and not args.accept and args.message is None:
-                    raise CommandError(
-                        f"run {run.id} waits for a review: add --accept or --message"
-                    )
-                decided = decided or args.accept
-            if run.pause is None or decided:
+            if decisions != Decisions() or cancel_requested or _can_go_on(run, delivered):
                 await session.go_on(decisions)
             elif not terminal.interactive:
                 raise CommandError(
@@ -167,11 +189,30 @@ async def resume(args: argparse.Namespace, terminal: Terminal) -> int:
                 if terminal.interactive and not await session.settle():
                     return INTERRUPTED
     run = session.run or run
-    if not terminal.interactive:
+    if not terminal.interactive or run.status == "waiting":
         show_pause(run, terminal)
     terminal.line()
     terminal.line((Style.BOLD, run.id), ": ", summarise(run))
-    return INTERRUPTED if run.status == "cancelled" else 0
+    return INTERRUPTED if run.status == "cancelled" and not cancel_requested else 0
+
+
+def _only_review(run: Run[Any]) -> str:
+    """The id of the reply that `--accept` stands for."""
+    ids = [review.id for review in run.pause.reviews] if run.pause else []
+    if not ids:
+        raise CommandError(f"run {run.id} has no reply under review, so --accept does not apply")
+    if len(ids) > 1:
+        raise CommandError(f"several replies are under review: use --approve with each of {ids}")
+    return ids[0]
+
+
+def _can_go_on(run: Run[Any], delivered: set[str]) -> bool:
+    """Whether the run can be continued without a decision."""
+    if run.pause is None or not run.pause.needs_person:
+        return True
+    waits = [each for each in run.pause.pending_tool_calls if each.kind == "delivery"]
+    is_due = run.wake_at is not None and run.wake_at <= time.time()
+    return is_due or any(each.input["name"] in delivered for each in waits)
 
 
 def _values(option: str, pairs: list[list[str]]) -> dict[str, Any]:

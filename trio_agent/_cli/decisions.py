@@ -5,9 +5,9 @@ from typing import Any, cast
 
 import attrs
 
-from trio_agent import ContinueOptions, Pause, PendingToolCall, Run, ToolCall
+from trio_agent import ContinueOptions, Pause, PendingReview, PendingToolCall, Run, ToolCall
 
-from .terminal import CommandError, Style, Terminal, as_text
+from .terminal import CommandError, Style, Terminal, as_text, as_time
 
 _YES, _NO = ("y", "yes"), ("n", "no")
 _NEEDS = {
@@ -15,17 +15,21 @@ _NEEDS = {
     "manual": "needs its result",
     "hitl": "needs an answer",
     "interrupted": "was interrupted, and may have done its work",
+    "delivery": "waits for a delivery",
 }
 _PROMPTS = {
     "approval": "Approve? y / n [reason] / e JSON to edit: ",
     "manual": "Result? JSON / n [reason]: ",
     "hitl": "Answer? JSON / n [reason]: ",
     "interrupted": "Run it again? y / n [reason] / its result as JSON: ",
+    "delivery": "Value? JSON / n [reason]: ",
 }
 
 
 @attrs.define
 class Decisions:
+    """What a person has decided, in the form that `continue_run` takes."""
+
     approvals: list[str] = attrs.Factory(list)
     rejections: dict[str, str | None] = attrs.Factory(dict)
     edits: dict[str, Any] = attrs.Factory(dict)
@@ -46,48 +50,79 @@ def parse_json(text: str) -> Any:
 
 
 def show_pause(run: Run[Any], terminal: Terminal) -> None:
-    if run.pause is not None:
-        if run.pause.held_reply:
-            _show_review(run, run.pause, terminal)
-        for pending in run.pause.pending_tool_calls:
-            _show_call(pending.call, _NEEDS[pending.kind], terminal)
+    """Print everything that the run waits for, if it is paused."""
+    if run.pause is None:
+        return
+    for review in run.pause.reviews:
+        _show_review(review, terminal)
+    for pending in run.pause.pending_tool_calls:
+        _show_pending(pending, terminal)
+    if run.wake_at is not None:
+        terminal.line()
+        terminal.line((Style.YELLOW, "The run wakes at "), as_time(run.wake_at))
 
 
-def _show_call(call: ToolCall, why: str, terminal: Terminal) -> None:
+def _show_pending(pending: PendingToolCall, terminal: Terminal) -> None:
+    why = _NEEDS[pending.kind] + _deadline(pending.expires_at)
+    if pending.kind == "delivery":
+        _show_heading(pending.input["name"], pending.call.id, why, terminal)
+    else:
+        _show_call(pending.call, pending.input, why, terminal)
+
+
+def _show_call(call: ToolCall, input: Any, why: str, terminal: Terminal) -> None:
+    _show_heading(call.name, call.id, why, terminal)
+    terminal.block(as_text(input, indent=2), "  ")  # in full, since a decision covers all of it
+
+
+def _show_heading(name: str, id: str, why: str, terminal: Terminal) -> None:
     terminal.line()
-    terminal.line((Style.BOLD, call.name), (Style.DIM, f" [{call.id}] "), (Style.YELLOW, why))
-    # Never shortened, and parsed as the tool will get it: a decision covers the whole input.
-    terminal.block(as_text(call.input, indent=2), "  ")
+    terminal.line((Style.BOLD, name), (Style.DIM, f" [{id}] "), (Style.YELLOW, why))
 
 
-def _show_review(run: Run[Any], pause: Pause, terminal: Terminal) -> None:
-    terminal.line()
-    terminal.line((Style.YELLOW, "The reply needs a review: "), pause.reason)
-    if pause.payload is not None:
-        terminal.block(as_text(pause.payload, indent=2), "  ")
-    assert pause.held_reply is not None
-    if pause.held_reply.text not in ("", run.text):  # a sub-agent's, which has not been shown
-        terminal.block(pause.held_reply.text, "  ")
-    for call in pause.held_reply.tool_calls:
-        _show_call(call, "goes ahead if the reply is accepted", terminal)
+def _show_review(review: PendingReview, terminal: Terminal) -> None:
+    why = f"needs a review{_deadline(review.expires_at)}: {review.reason}"
+    _show_heading("The reply", review.id, why, terminal)
+    if review.payload is not None:
+        terminal.block(as_text(review.payload, indent=2), "  ")
+    if review.reply.text:
+        terminal.block(review.reply.text, "  ")
+    for call in review.reply.tool_calls:
+        _show_call(call, call.input, "goes ahead if the reply is accepted", terminal)
 
 
-def ask_decisions(run: Run[Any], pause: Pause, terminal: Terminal) -> Decisions:
-    """Ask about all that waits. Raises `EOFError` or `KeyboardInterrupt`, deciding nothing."""
+def _deadline(expires_at: float | None) -> str:
+    return "" if expires_at is None else f" (until {as_time(expires_at)})"
+
+
+def ask_decisions(pause: Pause, terminal: Terminal, *, deliveries: bool) -> Decisions:
+    """Ask about each review and pending call, and about `deliveries` too if that is true.
+
+    Raises `EOFError` or `KeyboardInterrupt` if the person leaves before the last answer.
+    """
     decisions = Decisions()
-    if pause.held_reply:
-        _show_review(run, pause, terminal)
-        answer = _ask("Accept? y / a message for the model: ", terminal)
-        decisions.human_input = None if answer.lower() in _YES else answer
+    for review in pause.reviews:
+        _show_review(review, terminal)
+        answer = _ask("Accept? y / n [reason] / a message for the model: ", terminal)
+        word, rest = _split(answer)
+        if answer.lower() in _YES:
+            decisions.approvals.append(review.id)
+        elif word in _NO:
+            decisions.rejections[review.id] = rest or None
+        elif len(pause.reviews) > 1:  # a message would go to every refused reply, not just this one
+            decisions.rejections[review.id] = answer
+        else:
+            decisions.human_input = answer
     for pending in pause.pending_tool_calls:
-        _show_call(pending.call, _NEEDS[pending.kind], terminal)
-        while problem := _take(_ask(_PROMPTS[pending.kind], terminal), pending, decisions):
-            refuse_answer(problem, terminal)
+        if deliveries or pending.kind != "delivery":
+            _show_pending(pending, terminal)
+            while problem := _take(_ask(_PROMPTS[pending.kind], terminal), pending, decisions):
+                refuse_answer(problem, terminal)
     return decisions
 
 
 def refuse_answer(problem: str, terminal: Terminal) -> None:
-    """Tell a person, who will answer again. A script's next line was meant for something else."""
+    """Let a person try again, but stop a script: its next line answers another question."""
     if not terminal.interactive:
         raise CommandError(f"an answer was wrong, so nothing was decided: {problem}")
     terminal.line((Style.RED, f"Not decided: {problem}"))
@@ -99,12 +134,17 @@ def _ask(prompt: str, terminal: Terminal) -> str:
     return answer
 
 
+def _split(answer: str) -> tuple[str, str]:
+    """An answer's first word, in lower case, and the rest of it."""
+    word = answer.split()[0]
+    return word.lower().rstrip(","), answer.removeprefix(word).strip()
+
+
 def _take(answer: str, pending: PendingToolCall, decisions: Decisions) -> str | None:
     """Add the decision that `answer` stands for, or return what is wrong with it."""
-    call_id, word = pending.call.id, answer.split()[0]
-    rest = answer.removeprefix(word).strip()
+    call_id, (word, rest) = pending.call.id, _split(answer)
     try:
-        if word.lower().rstrip(",") in _NO:
+        if word in _NO:
             decisions.rejections[call_id] = rest or None
         elif answer.lower() in _YES and pending.kind == "approval":
             decisions.approvals.append(call_id)
@@ -112,7 +152,7 @@ def _take(answer: str, pending: PendingToolCall, decisions: Decisions) -> str | 
             decisions.reruns.append(call_id)
         elif pending.kind != "approval":
             decisions.tool_outputs[call_id] = parse_json(answer)
-        elif word.lower() in ("e", "edit"):
+        elif word in ("e", "edit"):
             decisions.edits[call_id] = parse_json(rest)
         else:
             return "answer y or n"

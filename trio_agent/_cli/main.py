@@ -1,4 +1,4 @@
-"""The arguments of each command, and the rule that any failure is one line and an exit status."""
+"""Parses the arguments, runs the command, and reports any failure in one line."""
 
 import argparse
 import io
@@ -14,7 +14,7 @@ from trio_agent import AgentError, RunStatus
 
 from .chat import chat, resume
 from .opening import import_agent
-from .runs import runs, show
+from .runs import cancel, deliver, runs, show
 from .terminal import INTERRUPTED, CommandError, Terminal, complain
 from .traces import trace
 
@@ -26,14 +26,14 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _LogHandler(logging.Handler):
-    """Stands in for logging's last resort, since what is logged may quote a model."""
+    """Replaces logging's default handler, to escape any model text that a record quotes."""
 
     def emit(self, record: logging.LogRecord) -> None:
         Terminal(sys.stderr).block(self.format(record))
 
 
 async def demo(args: argparse.Namespace, terminal: Terminal) -> int:
-    from .demo import command  # its tools and HTTP would slow the start of every other command
+    from .demo import command  # importing this would slow down every other command
 
     return await command.demo(args, terminal)
 
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if sys.stdout is None:
         complain("standard output is closed")
         return 1
-    sys.stdin = sys.stdin or io.StringIO()  # a closed one has ended
+    sys.stdin = sys.stdin or io.StringIO()  # treat a closed standard input as an empty one
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
@@ -64,8 +64,8 @@ def _report(error: BaseException) -> int:
         error = error.exceptions[0]
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED
-    speaks = isinstance(error, CommandError | AgentError | ValueError | ImportError | OSError)
-    complain(str(error) if speaks else f"{type(error).__name__}: {error}")
+    is_expected = isinstance(error, CommandError | AgentError | ValueError | ImportError | OSError)
+    complain(str(error) if is_expected else f"{type(error).__name__}: {error}")
     return 1
 
 
@@ -108,6 +108,15 @@ def _parser() -> argparse.ArgumentParser:
     _add_agent(it)
     _add_decisions(it)
 
+    it = command(deliver, "give a value to a run's context.wait_for")
+    _add_run(it)
+    it.add_argument("name", metavar="NAME", help="the name that the run waits for")
+    it.add_argument("value", metavar="JSON", nargs="?", default="null", help="(default: null)")
+
+    it = command(cancel, "cancel a stored run, wherever it is running")
+    _add_run(it)
+    it.add_argument("--reason", metavar="TEXT", help="saved as the run's stop_reason")
+
     it = command(trace, "write a run's timeline as one HTML page")
     _add_run(it)
     it.add_argument("--output", type=Path, metavar="FILE", required=True, help="the page to write")
@@ -141,12 +150,12 @@ def _add_decisions(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("decisions", "On a terminal, the rest are asked.").add_argument
     each: dict[str, Any] = {"action": "append", "default": [], "metavar": "CALL"}
     pair: dict[str, Any] = each | {"nargs": 2, "metavar": ("CALL", "JSON")}
-    add("--approve", **each, help="let a call run")
+    add("--approve", **each, help="let a call run, or accept a held reply")
     add("--edit", **pair, help="let a call run with another input")
-    add("--reject", **each, help="refuse a call")
+    add("--reject", **each, help="refuse a call or a held reply")
     add("--reason", metavar="TEXT", help="what the model is told about the rejections")
     add("--result", **pair, help="supply the result of a manual or interrupted call")
     add("--rerun", **each, help="run an interrupted call again")
-    add("--accept", action="store_true", help="accept a reply that is held for review")
+    add("--accept", action="store_true", help="accept the one reply that is held for review")
     add("--message", metavar="TEXT", help="add a user's message")
     add("--by", metavar="NAME", help="record who decided")

@@ -1,4 +1,4 @@
-"""From what the user typed to an agent, a client, a store or a run."""
+"""Turns a command's arguments into an agent, a client or a stored run."""
 
 import argparse
 import importlib

@@ -1,18 +1,17 @@
-"""`trio-agent runs` and `trio-agent show`: reading a store."""
+"""`runs`, `show`, `deliver` and `cancel`: the commands that need a store and no agent."""
 
 import argparse
-import datetime
 import json
 from typing import Any
 
 import attrs
 
-from trio_agent import Message, Run, RunSummary
+from trio_agent import Message, Run, RunSummary, ToolResult
 from trio_agent.stores import open_store
 
-from .decisions import show_pause
+from .decisions import parse_json, show_pause
 from .opening import stored_run
-from .terminal import Style, Terminal, one_line
+from .terminal import CommandError, Style, Terminal, as_time, one_line
 
 
 async def runs(args: argparse.Namespace, terminal: Terminal) -> int:
@@ -23,16 +22,19 @@ async def runs(args: argparse.Namespace, terminal: Terminal) -> int:
     elif not found:
         terminal.line("No runs.")
     else:
-        rows = [("RUN", "AGENT", "STATUS", "UPDATED"), *map(_row, found)]
+        rows = [("RUN", "AGENT", "STATUS", "UPDATED", "DUE"), *map(_row, found)]
+        if not any(row[-1] for row in rows[1:]):
+            rows = [row[:-1] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         terminal.block("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
     return 0
 
 
-def _row(summary: RunSummary) -> tuple[str, str, str, str]:
+def _row(summary: RunSummary) -> tuple[str, ...]:
     status = "running (orphaned)" if summary.orphaned else summary.status
-    updated = datetime.datetime.fromtimestamp(summary.updated_at)
-    return one_line(summary.id), one_line(summary.agent_id), status, f"{updated:%Y-%m-%d %H:%M:%S}"
+    due = "" if summary.due_at is None else as_time(summary.due_at) if summary.due_at else "now"
+    names = one_line(summary.id), one_line(summary.agent_id)
+    return *names, status, as_time(summary.updated_at), due
 
 
 async def show(args: argparse.Namespace, terminal: Terminal) -> int:
@@ -43,8 +45,14 @@ async def show(args: argparse.Namespace, terminal: Terminal) -> int:
         return 0
     terminal.line((Style.BOLD, run.id), f" of {run.agent_id}: ", summarise(run))
     names = {call.id: call.name for message in run.messages for call in message.tool_calls}
+    results = {each.tool_call_id: each for step in run.steps for each in step.tool_results}
     for message in run.messages:
         _show_message(message, names, terminal)
+        if result := results.pop(message.tool_call_id or "", None):
+            _show_calls_inside(result, "  ", terminal)
+    for result in results.values():  # these failed or were cancelled, so the model was not told
+        terminal.line()
+        _show_outcome(result, "", terminal)
     if run.error:
         terminal.line()
         terminal.line((Style.RED, "error"))
@@ -71,6 +79,48 @@ def _show_message(message: Message, names: dict[str, str], terminal: Terminal) -
         terminal.line(
             "  → ", (Style.CYAN, call.name), (Style.DIM, f" [{call.id}] "), call.arguments
         )
+
+
+def _show_calls_inside(result: ToolResult, indent: str, terminal: Terminal) -> None:
+    for each in result.calls:
+        _show_outcome(each, indent + "↳ ", terminal)
+
+
+def _show_outcome(result: ToolResult, indent: str, terminal: Terminal) -> None:
+    outcome: str = result.outcome
+    if result.undo is not None:
+        undone = result.undo.outcome == "completed"
+        outcome += ", then undone" if undone else f", and its undo failed: {result.undo.error}"
+    name, id = (Style.CYAN, result.tool_name), (Style.DIM, f" [{result.tool_call_id}] ")
+    terminal.line(indent, name, id, outcome)
+    _show_calls_inside(result, " " * max(len(indent), 2), terminal)
+
+
+async def deliver(args: argparse.Namespace, terminal: Terminal) -> int:
+    try:
+        value = parse_json(args.value)
+    except ValueError as error:
+        raise CommandError(f"the value for {args.name!r}: {error}") from None
+    async with open_store(args.store, create=False) as store:
+        if not await store.deliver(args.run, args.name, value):
+            raise CommandError(
+                f"run {args.run} already has a delivery named {args.name!r}, and the first stands"
+            )
+    terminal.line("Delivered ", (Style.BOLD, args.name), " to ", args.run, ".")
+    return 0
+
+
+async def cancel(args: argparse.Namespace, terminal: Terminal) -> int:
+    async with open_store(args.store, create=False) as store:
+        await store.cancel(args.run, args.reason)
+        run = await stored_run(store, args.run)
+    terminal.line((Style.BOLD, run.id), ": ", summarise(run))
+    if run.status not in ("cancelled", "completed"):
+        terminal.line(
+            "The request is saved. The process that has the run, or the next to continue it (such "
+            "as `trio-agent resume`), undoes its calls and cancels it."
+        )
+    return 0
 
 
 def summarise(run: Run[Any]) -> str:

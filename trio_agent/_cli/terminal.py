@@ -1,9 +1,10 @@
-"""The only way to the user's screen, and from their keyboard.
+"""Reads from the keyboard and writes to the screen, for every command.
 
-Whatever is written passes through `visible`, so no caller has to know which text is a model's.
+All output passes through `visible`, so callers need not know which text came from a model.
 """
 
 import contextlib
+import datetime
 import enum
 import json
 import os
@@ -54,6 +55,14 @@ def one_line(text: str) -> str:
 
 def as_text(value: Any, indent: int | None = None) -> str:
     return json.dumps(value, ensure_ascii=False, indent=indent)
+
+
+def as_time(timestamp: float) -> str:
+    """A time in seconds since the epoch, as a local date and time."""
+    try:
+        return f"{datetime.datetime.fromtimestamp(timestamp):%Y-%m-%d %H:%M:%S}"
+    except (ValueError, OverflowError, OSError):
+        return "a time after the year 9999"
 
 
 def clip(text: str, columns: int) -> str:

@@ -1,4 +1,4 @@
-"""A run's events as they happen, with a lane for each call that is at work."""
+"""Prints a run's events as they happen, with a lane for each running call."""
 
 import signal
 import textwrap
@@ -10,7 +10,7 @@ import trio
 
 import trio_agent as ta
 
-from .terminal import Part, Style, Terminal, as_text, clip, one_line
+from .terminal import Part, Style, Terminal, as_text, as_time, clip, one_line
 
 _LANES = 3  # drawn always; more appear as they are needed, up to `_MOST_LANES`
 _MOST_LANES = 8
@@ -40,7 +40,7 @@ class Timeline:
         self._failure = ""
 
     async def follow(self, opening: AbstractAsyncContextManager[ta.Stream[Any]]) -> ta.Run[Any]:
-        """Show a stream to its end. Ctrl-C cancels the run, and a second one interrupts as ever."""
+        """Show a stream to its end. Ctrl-C cancels the run, and a second one raises as usual."""
         token, usual = trio.lowlevel.current_trio_token(), signal.getsignal(signal.SIGINT)
         async with opening as stream:
 
@@ -51,7 +51,7 @@ class Timeline:
 
             signal.signal(signal.SIGINT, cancel)
             try:
-                async for event in stream.events():
+                async for event in stream.events(nested=True):
                     self._show(event)
                 return await stream.result()
             finally:
@@ -64,6 +64,14 @@ class Timeline:
 
     def _show(self, event: ta.Event) -> None:
         match event:
+            case ta.ToolPreliminaryResultEvent() if event.path:
+                pass  # a sub-agent's progress is also reported as that of the call that runs it
+            case ta.ToolEvent():
+                self._show_call(event)
+            case ta.WaitEvent():
+                self._show_wait(event)
+            case _ if event.path:
+                pass  # a sub-agent's text is meant for its caller
             case ta.ModelRequestedEvent():
                 self._speaking = False
                 if event.attempt > 1:
@@ -78,8 +86,6 @@ class Timeline:
                     self._terminal.label((Style.BOLD, self._speaker))
                 self._speaking = True
                 self._terminal.flow(event.delta.replace("\n", "\n" + " " * len(self._speaker)))
-            case ta.ToolEvent():
-                self._show_call(event)
             case ta.StepCompletedEvent():
                 # A rejected call, or one that the model got wrong, has no events of its own.
                 for result in event.step.tool_results:
@@ -90,8 +96,18 @@ class Timeline:
             case ta.RunStoppedEvent():
                 self.note("stopped", event.run.stop_reason or "", Style.YELLOW)
 
+    def _show_wait(self, event: ta.WaitEvent) -> None:
+        name = _indented("wait" if event.name else "sleep", _full_id(event, event.wait_id))
+        words = [f"for {event.name}"] if event.name else []
+        if isinstance(event, ta.WaitEndedEvent):
+            words.append("is over" if event.outcome == "completed" else "timed out")
+        elif isinstance(event, ta.WaitBeganEvent) and event.until is not None:
+            words.append(f"until {as_time(event.until)}")
+        self.note(name, " ".join(words), Style.YELLOW)
+
     def _show_call(self, event: ta.ToolEvent) -> None:
-        call_id, name = event.tool_call_id, event.tool_name
+        call_id = _full_id(event, event.tool_call_id)
+        name = _indented(event.tool_name, call_id)
         if isinstance(event, ta.ToolStartedEvent):
             lane = self._lanes.index(0) if 0 in self._lanes else _MOST_LANES - 1
             self._lanes[lane] += 1
@@ -110,7 +126,7 @@ class Timeline:
                 self._row(name, as_text(event.result), {call.lane: (Style.GREEN, "✓")})
             case ta.ToolFailedEvent():
                 self._shown.add((call_id, event.outcome))
-                error = event.error.removeprefix(f"tool {name!r} ")
+                error = event.error.removeprefix(f"tool {event.tool_name!r} ")
                 self._rows(name, error, {call.lane: (Style.RED, "✗")}, Style.RED)
             case ta.ToolCancelledEvent():
                 self._shown.add((call_id, event.outcome))
@@ -138,6 +154,17 @@ class Timeline:
     def _room(self, name: str, marks: _Marks) -> int:
         used = len("  0.00s  ") + 2 * self._lanes_drawn(marks) + len(_padded(name))
         return max(self._terminal.width - 1 - used, 12)
+
+
+def _full_id(event: ta.Event, id: str) -> str:
+    """An id that is unique in the run, including its sub-agents."""
+    return f"{event.path}/{id}" if event.path else id
+
+
+def _indented(name: str, full_id: str) -> str:
+    """`name`, moved right by how deeply its call is nested. An undo lines up with its call."""
+    depth = full_id.removesuffix("/(undo)").count("/")
+    return " " * (depth - 1) + "↳ " + name if depth else name
 
 
 def _padded(name: str) -> str:

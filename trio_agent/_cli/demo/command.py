@@ -1,4 +1,4 @@
-"""Setting the demo's stage, and playing the application's part."""
+"""`trio-agent demo`: starts the demo's server, runs its agent, and answers its pause."""
 
 import argparse
 import contextlib
