@@ -309,8 +309,8 @@ OUTPUTS = [
     (Literal["yes", 0], {"value": "yes"}, {"value": "yes"}, "yes"),
     (
         Cat | Dog,
-        {"value": {"kind": "dog", "name": "Rex", "friend": None}},
-        {"value": {"kind": "dog", "name": "Rex"}},
+        {"result": {"kind": "Dog", "data": {"kind": "dog", "name": "Rex", "friend": None}}},
+        {"result": {"kind": "Dog", "data": {"kind": "dog", "name": "Rex"}}},
         Dog(kind="dog", name="Rex"),
     ),
     (Note, {"title": None, "at": ["a", 1]}, {"at": ["a", 1]}, {"at": ("a", 1)}),
