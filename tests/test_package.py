@@ -19,6 +19,7 @@ EXTRAS = {
     "botocore",
     "google.auth",
     "httpx2",
+    "jiter",
     "psycopg",
     "temporalio",
     "mcp",

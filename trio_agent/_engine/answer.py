@@ -68,11 +68,16 @@ def invalid_answer(error: Exception) -> SchemaValidationError:
     return mistake
 
 
-def _from_text(schema: Schema, text: str) -> Any:
-    """Validate the JSON in `text`, which models like to fence, or else the text itself."""
+def json_in(text: str) -> Any:
+    """Parse a reply as JSON, which models like to fence. Raises `ValueError`."""
     fenced = _FENCED.fullmatch(text.strip())
+    return loads(fenced[1] if fenced else text)
+
+
+def _from_text(schema: Schema, text: str) -> Any:
+    """Validate the JSON in `text`, or else the text itself."""
     try:
-        value = loads(fenced[1] if fenced else text)
+        value = json_in(text)
     except ValueError as error:
         try:
             return schema.validate(text)

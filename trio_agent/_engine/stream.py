@@ -15,6 +15,7 @@ from .._core.run import Output_co, Run
 from .._tools.checks import check_type
 from .feed import Feed, Reader
 from .inbox import user_message
+from .partial import PartialOutputs
 from .run import Runner
 
 _DELTA = operator.attrgetter("delta")
@@ -44,6 +45,18 @@ class Stream(Generic[Output_co]):
     def text(self) -> AsyncIterator[str]:
         """The pieces of the model's text, from every step."""
         return Reader(self._feed, e.TextDeltaEvent, _DELTA)
+
+    def partial_output(self) -> AsyncIterator[Any]:
+        """The answer as JSON values while it grows. The last value is the whole answer.
+
+        Each value is all of the answer so far, to be shown in place of the one before. A string
+        may be unfinished, but a number never is. The values start again when the model is asked
+        again, after a tool call or an invalid answer. For a union they are the chosen member's
+        fields, and for an agent with no `output_schema` they are its text so far.
+
+        These are the model's words, before validation. `result()` has the typed output.
+        """
+        return PartialOutputs(self._feed, self._runner.parts.agent)
 
     def reasoning(self) -> AsyncIterator[str]:
         """The pieces of the model's reasoning."""

@@ -10,9 +10,26 @@ import typing
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, get_args, get_origin
 
+from msgspec import UNSET
+
 from .python_types import TypeReader
 from .schema import Invalid, Schema, clip, show
 from .shapes import Shape
+
+
+class NamedUnion(Schema):
+    """A compiled union, whose answers come in a wrapper that names the member."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def member_in(answer: Any) -> Any:
+        """The JSON inside a wrapper, which may be incomplete. `UNSET` if it has none yet."""
+        if isinstance(answer, dict) and answer.keys() <= {"result"}:
+            inner = answer.get("result", {})
+            if isinstance(inner, dict) and inner.keys() <= {"kind", "data"}:
+                return inner.get("data", UNSET)
+        return answer
 
 
 def compile_named_union(hint: Any) -> Schema | None:
@@ -50,7 +67,7 @@ def compile_named_union(hint: Any) -> Schema | None:
                     raise Invalid(f"$.result.data{str(error)[1:]}") from error.__cause__
         return _validate_unnamed(schemas, value)
 
-    return Schema(validate, shown, lambda value: any(s.is_instance(value) for s in shapes))
+    return NamedUnion(validate, shown, lambda value: any(s.is_instance(value) for s in shapes))
 
 
 def _validate_unnamed(schemas: dict[str, Schema], value: Any) -> Any:
