@@ -4,6 +4,7 @@
 of all that means. A `Call` is also the engine's side of the tool's `ToolContext`.
 """
 
+import contextlib
 import contextvars
 import functools
 import inspect
@@ -37,6 +38,7 @@ from .progress import Recent, size_of_json
 ENCLOSING_CALL = contextvars.ContextVar["Call | None"]("enclosing call", default=None)
 _HELD = contextvars.ContextVar[tuple[trio.CapacityLimiter, ...]]("held limiters", default=())
 
+_NO_SCOPE = contextlib.nullcontext()
 _LEAST_UNSENT = 1024  # values of progress that may wait for the collector, whatever the limits say
 _THREAD_BATCH = 64  # a thread publishes this many values, and then lets Trio catch up
 _THREAD_PATIENCE = 5.0
@@ -92,12 +94,12 @@ class Call:
     async def start(self, send: Callable[["Report"], None]) -> bool:
         """Take the tool's limiters, and save the call's start. Returns whether it may go ahead."""
         try:
-            with trio.CancelScope() as scope:
-                self.signal.attach(scope)
-                await trio.lowlevel.checkpoint_if_cancelled()
-                await self._prepare()
-                await self._write_ahead()
-                self._started, self._send = True, send
+            if self.signal.cause is None:
+                with self.signal.new_scope() if self._may_wait_to_start() else _NO_SCOPE:
+                    await trio.lowlevel.checkpoint_if_cancelled()
+                    await self._prepare()
+                    await self._write_ahead()
+                    self._started, self._send = True, send
         except BaseException as error:
             self.seen.caught(error)
         # A tool with `on_tool_called` may pause without having done anything.
@@ -167,6 +169,12 @@ class Call:
         self.seen.forget_errors()
         self._send, self._thread, self._yields = None, None, None
         return conclusion
+
+    def _may_wait_to_start(self) -> bool:
+        """If not, there is no need for a cancel scope, which is a large part of a call's cost."""
+        tool = self.tool
+        waits = tool.limiter is not None or callable(tool.timeout) or tool.compiled.in_thread
+        return waits or self.site.writer.is_stored
 
     async def _prepare(self) -> None:
         """Work out the timeout and take the limiters. The call's clock has not started yet."""

@@ -4,7 +4,6 @@ A message is checked by the guardrails before it is written. So what they rewrit
 store, and every message that is in the journal can be sent to the model.
 """
 
-from collections import deque
 from typing import Any
 
 import attrs
@@ -16,7 +15,7 @@ from .._core.errors import logger, ungroup
 from .._core.jsontext import dumps, valid_text
 from .._core.messages import Message
 from .._core.record import Record
-from .._core.sources import Sources
+from .._core.sources import Sources, current_sources
 from .._tools.callbacks import invoke
 from .._tools.checks import check_type
 from .._tools.context import as_json
@@ -27,16 +26,23 @@ from .parts import RunParts
 
 def user_message(input: object) -> Message:
     """Text, images and files, a list of those, a `Message`, or any other value as JSON."""
+    sources = current_sources()
+    text, attachments = _content(input)
+    id = input.id if isinstance(input, Message) else None
+    check_type("a message's id", id, str | None, "a string")
+    id = valid_text(id) if id else _new_id(sources)
+    return Message("user", text, attachments=attachments, id=id, created_at=sources.now())
+
+
+def _content(input: object) -> tuple[str, tuple[Image | File, ...]]:
     if isinstance(input, str):
-        return Message("user", valid_text(input))
+        return valid_text(input), ()
     if isinstance(input, Message):
         if input.role != "user":
             raise ValueError(f"input must be a user's message, not a {input.role!r} one")
         for attachment in input.attachments:
             check_type("each attachment", attachment, Image | File, "an Image or a File")
-        check_type("a message's id", input.id, str | None, "a string")
-        text, id = valid_text(input.text), input.id and valid_text(input.id)
-        return Message("user", text, attachments=tuple(input.attachments), id=id)
+        return valid_text(input.text), tuple(input.attachments)
     if input is None:
         raise TypeError("input must be text, an Image, a File, a list of those, or JSON, not None")
     parts = input if isinstance(input, list | tuple) else [input]
@@ -49,9 +55,9 @@ def user_message(input: object) -> Message:
         )
     attachments = tuple(part for part in parts if isinstance(part, Image | File))
     if not attachments:
-        return Message("user", dumps(as_json(input, "input")))
-    texts = [user_message(part).text for part in parts if not isinstance(part, Image | File)]
-    return Message("user", "\n".join(texts), attachments=attachments)
+        return dumps(as_json(input, "input")), ()
+    texts = [_content(part)[0] for part in parts if not isinstance(part, Image | File)]
+    return "\n".join(texts), attachments
 
 
 def _looks_like_chat_message(value: Any) -> bool:
@@ -63,9 +69,11 @@ def stamped(message: Message, sources: Sources) -> Message:
     """`message`, with an id and a time if it lacks them."""
     if message.id is not None and message.created_at is not None:
         return message
-    return attrs.evolve(
-        message, id=message.id or f"msg_{sources.new_id()}", created_at=sources.now()
-    )
+    return attrs.evolve(message, id=message.id or _new_id(sources), created_at=sources.now())
+
+
+def _new_id(sources: Sources) -> str:
+    return f"msg_{sources.new_id()}"
 
 
 def input_entry(record: Record, message: Message, sources: Sources) -> j.InputGiven:
@@ -94,7 +102,7 @@ class Inbox:
     def __init__(self, parts: RunParts) -> None:
         self.error: BaseException | None = None  # what a guardrail raised, until someone raises it
         self._parts = parts
-        self._pending: deque[Message] = deque()
+        self._pending: list[Message] = []
         self._only_parallel_checks_left = False  # for the first of them
         self._nursery: trio.Nursery | None = None
         self._checking = False
@@ -170,7 +178,7 @@ class Inbox:
                         raise
                     self.error = self.error or ungroup(error)
                 self._only_parallel_checks_left = False
-                self._pending.popleft()
+                self._pending.pop(0)
         if self._pending:
             run_id = self._parts.record.began.run_id
             logger.warning("run %s ended before its guardrails had passed its input", run_id)

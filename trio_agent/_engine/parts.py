@@ -40,6 +40,7 @@ class RunParts:
     deps: Any
     sources: Sources
     control: Control
+    record: Record
     writer: Writer
     state: State
     publisher: Publisher
@@ -49,10 +50,6 @@ class RunParts:
     # For a sub-agent:
     inherited_hooks: Hooks | None = None
     depth: int = 0
-
-    @property
-    def record(self) -> Record:
-        return self.writer.record
 
     def role(self, agent_id: str) -> Role:
         """Raises `ValueError` if handoffs no longer lead to that agent."""

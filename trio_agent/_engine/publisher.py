@@ -1,5 +1,6 @@
 """Makes a run's events, and hands them to its `on_event` handler and its stream."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -36,6 +37,7 @@ class Publisher:
         self.feed: Feed | None = None
         self.listener: Listener | None = None
         self._record = record
+        self._run_id = record.began.run_id
         self._sources = sources
         self._on_progress = on_progress
         self._seq = 0
@@ -65,8 +67,9 @@ class Publisher:
     def emit(self, kind: Callable[..., e.Event], *fields: Any) -> None:
         if not self.active:
             return
-        run_id, now = self._record.began.run_id, self._sources.now()
-        event = kind(self._seq, run_id, self.agent_id, now, *fields, path=self.path)
+        if self.path:
+            kind = functools.partial(kind, path=self.path)
+        event = kind(self._seq, self._run_id, self.agent_id, self._sources.now(), *fields)
         self._seq += 1
         if self.feed is not None:
             self.feed.add(event)

@@ -278,8 +278,8 @@ class _Attempts:
         record, now = self.parts.record, self.parts.sources.now()
         stored = self.stored_request(record.messages, record.input_index)
         request: dict[str, Any] | list[Edit] | None = stored
-        if stored is not None and record.steps and record.steps[-1].request is not None:
-            request = make_patch(record.steps[-1].request, stored)
+        if stored is not None and record.steps and (last := record.steps[-1].request) is not None:
+            request = [] if stored == last else make_patch(last, stored)
         needs_review = bool(self.question.role.hooks.reviewers)
         return j.Replied(response, self.requested_at, now, self.count, needs_review, request)
 
@@ -464,6 +464,10 @@ class _Deltas:
         self._index = index
         self._holds = holds
         self._held: list[Callable[[], None]] = []
+        held, emit = self._held, publisher.emit
+        self._publish: Callable[..., None] = (
+            (lambda *event: held.append(functools.partial(emit, *event))) if holds else emit
+        )
         self._texts: list[str] = []
         self._reasonings: list[str] = []
         self._has_arguments = False
@@ -476,18 +480,19 @@ class _Deltas:
 
     def text(self, delta: str, /) -> None:
         if delta and self._publisher.feed is not None:
-            self._texts.append(delta := valid_text(delta))
-            self._publish(e.TextDeltaEvent, delta)
+            self._texts.append(delta := delta if delta.isascii() else valid_text(delta))
+            self._publish(e.TextDeltaEvent, self._index, delta)
 
     def reasoning(self, delta: str, /) -> None:
         if delta and self._publisher.feed is not None:
             self._reasonings.append(delta := valid_text(delta))
-            self._publish(e.ReasoningDeltaEvent, delta)
+            self._publish(e.ReasoningDeltaEvent, self._index, delta)
 
     def arguments(self, call_id: str, name: str, delta: str) -> None:
         if delta and self._publisher.feed is not None:
             self._has_arguments = True
-            self._publish(e.ToolArgumentsDeltaEvent, *map(valid_text, (call_id, name, delta)))
+            texts = map(valid_text, (call_id, name, delta))
+            self._publish(e.ToolArgumentsDeltaEvent, self._index, *texts)
 
     def complete(self, response: ModelResponse) -> None:
         """Publish what the client did not stream."""
@@ -504,19 +509,16 @@ class _Deltas:
         return ModelResponse(text, finish_reason="cancelled", reasoning=reasoning)
 
     def forget(self) -> None:
-        self._texts, self._reasonings, self._held, self._has_arguments = [], [], [], False
+        self._texts, self._reasonings, self._has_arguments = [], [], False
+        self._held.clear()
 
     def release(self) -> None:
         self._holds -= 1
         if not self._holds:
+            self._publish = self._publisher.emit
             for publish in self._held:
                 publish()
-
-    def _publish(self, kind: type[e.StepEvent], *fields: str) -> None:
-        if self._holds:
-            self._held.append(functools.partial(self._publisher.emit, kind, self._index, *fields))
-        else:
-            self._publisher.emit(kind, self._index, *fields)
+            self._held.clear()
 
 
 def publish_reviewed_reply(parts: RunParts) -> None:

@@ -92,6 +92,7 @@ class Environment:
             deps=self.deps,
             sources=sources,
             control=control,
+            record=record,
             writer=writer,
             state=State(writer),
             publisher=Publisher(record, sources),

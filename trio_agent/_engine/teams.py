@@ -88,6 +88,7 @@ class SubAgent(SubAgentBody):
             agent=self._agent,
             client=outer.client if self._client is None else self._client,
             deps=outer.deps if self._deps is None else self._deps,
+            record=child,
             writer=writer,
             state=State(writer),
             publisher=publisher,

@@ -53,7 +53,8 @@ class _Turn:
         self._watcher: trio.CancelScope | None = None
 
     async def run(self, calls: AsyncIterable[Call]) -> list[Conclusion]:
-        send, receive = trio.open_memory_channel[Report](inf)
+        send: trio.MemorySendChannel[Report]
+        send, receive = trio.open_memory_channel(inf)
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._collect, receive)
@@ -107,8 +108,12 @@ class _Turn:
                 self._watcher.cancel()
 
     def _collect_waiting(self, receive: trio.MemoryReceiveChannel[Report]) -> None:
-        for _ in range(receive.statistics().current_buffer_used):
-            self._take(receive.receive_nowait())
+        while True:
+            try:
+                report = receive.receive_nowait()
+            except (trio.WouldBlock, trio.EndOfChannel):
+                return
+            self._take(report)
 
     def _take(self, report: Report) -> None:
         """Journal and announce a report at once. A result takes its call's place in the order."""
@@ -116,7 +121,9 @@ class _Turn:
         call.site.publish(report.publish)
         if isinstance(report, Ended):
             self._results[call] = report.conclusion
-            self._held_up |= self._concurrency == 1 and holds_up_others(call.record)
+            self._held_up |= (
+                self._concurrency == 1 and not call.record.closed and holds_up_others(call.record)
+            )
             self._give_back_slot(call)
 
     # Slots

@@ -27,6 +27,8 @@ _SMALL_STATE = 1000  # bytes. A state that is no larger is stored whole, to be e
 class Writer:
     """A journal in memory. `on_usage` is told what the run spends, for the run around it."""
 
+    is_stored = False
+
     def __init__(self, record: Record, on_usage: Callable[[Usage], None] | None = None) -> None:
         self.record = record
         self.root = record  # of the whole tree of sub-agents
@@ -57,7 +59,7 @@ class InnerWriter(Writer):
         self, outer: Writer, wrapper: type[j.Within | j.Nested], call_id: str, record: Record
     ) -> None:
         super().__init__(record)
-        self.root = outer.root
+        self.root, self.is_stored = outer.root, outer.is_stored
         self._outer = outer
         self._wrapper = wrapper
         self._call_id = call_id
@@ -80,6 +82,8 @@ class StoreWriter(Writer):
 
     `prepare_claim` is awaited before the first commit, and gives that commit's further fields.
     """
+
+    is_stored = True
 
     def __init__(
         self,

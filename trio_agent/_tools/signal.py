@@ -177,11 +177,10 @@ class SignalSource(CancelSignal):
         started = self._live or self._finished
         return self._token if started and threading.get_ident() != self._thread else None
 
-    def attach(self, scope: trio.CancelScope) -> None:
-        """Make `cancel` cancel `scope`."""
-        self._scope = scope
-        if self._reason is not None:
-            scope.cancel()
+    def new_scope(self) -> trio.CancelScope:
+        """A scope for waiting to start, which `cancel` cancels."""
+        self._scope = trio.CancelScope()
+        return self._scope
 
     def start(self, scope: trio.CancelScope, nursery: trio.Nursery, outer_deadline: float) -> None:
         """The tool is about to run in `scope`, which has been entered and holds its timeout."""
@@ -191,8 +190,7 @@ class SignalSource(CancelSignal):
         self._thread = threading.get_ident()
         self._nursery = nursery
         self._deadline, self._outer_deadline = scope.deadline, outer_deadline
-        self._live = True
-        self.attach(scope)
+        self._scope, self._live = scope, True
 
     def note(self, reason: CancelReason) -> None:
         """Fix the cause, unless there was an earlier one. This runs none of the tool's code."""
