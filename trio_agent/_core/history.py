@@ -103,10 +103,33 @@ def _with_object_arguments(call: ToolCall) -> ToolCall:
     return call if arguments == call.arguments else ToolCall(call.id, call.name, arguments)
 
 
+@attrs.frozen
+class Span:
+    """A slice of a conversation. If there is a `text`, it replaces each result that is larger."""
+
+    start: int
+    stop: int
+    text: str | None = None
+
+
 class Sendable(tuple[Message, ...]):
     """Messages that are known to need no repair. A slice or a sum of them is a plain tuple."""
 
-    __slots__ = ()
+    source: Sequence[Message] = ()
+    layout: Sequence[Span | Message] = ()  # the same messages, as parts of `source` and new ones
+
+
+def can_clear(message: Message, text: str) -> bool:
+    """Whether `message` is a result that may be replaced by `text`, and is larger than that."""
+    return (
+        message.role == "tool"
+        and not message.pinned
+        and (len(message.text) > len(text) or bool(message.attachments))
+    )
+
+
+def cleared(result: Message, text: str) -> Message:
+    return attrs.evolve(result, text=text, attachments=())
 
 
 def size_of(message: Message) -> int:

@@ -6,6 +6,7 @@ its messages are in the run already, so `messages` is a list of two kinds of ite
     [start, stop, id]   a slice of the conversation. The indexes count from the run's own first
                         message, so deleting old runs of the conversation does not move them. A
                         `stop` of null means "up to the reply". `id` is that of its first message.
+                        A fourth value is a text that replaced each larger result in the slice.
     {...}               a message that a hook made or changed
 """
 
@@ -16,6 +17,7 @@ import msgspec
 
 from . import journal as j
 from .copies import copy_json
+from .history import Sendable, Span, can_clear, cleared
 from .jsontext import encode, loads
 from .messages import Message
 from .model import ModelRequest, ToolDefinition
@@ -40,22 +42,52 @@ def stored_request(
 
 
 def _slices(sent: Sequence[Message], conversation: Sequence[Message], origin: int) -> list[Any]:
-    if sent and list(sent) == conversation:
-        return [[-origin, None, conversation[0].id]]
     items: list[Any] = []
-    stop = len(conversation)
-    for message in reversed(sent):
-        nearby = range(stop - 1, max(stop - 1 - _LOOK_BACK, -1), -1)
-        index = next((i for i in nearby if conversation[i].id == message.id), None)
-        if index is None or conversation[index] != message:
-            items.append(loads(encode(message)))
-        elif items and type(items[-1]) is list and items[-1][0] == index + 1 - origin:
-            items[-1][0], items[-1][2] = index - origin, message.id
+    for part in _known_layout(sent, conversation) or _find_layout(sent, conversation):
+        if isinstance(part, Span):
+            stop = None if part.stop == len(conversation) else part.stop - origin
+            texts = [] if part.text is None else [part.text]
+            items.append([part.start - origin, stop, conversation[part.start].id, *texts])
         else:
-            end = None if index + 1 == len(conversation) else index + 1 - origin
-            items.append([index - origin, end, message.id])
-        stop = stop if index is None else index
-    return items[::-1]
+            items.append(loads(encode(part)))
+    return items
+
+
+def _known_layout(
+    sent: Sequence[Message], conversation: Sequence[Message]
+) -> Sequence[Span | Message]:
+    """The layout of `sent`, if it is the whole conversation or a strategy made it from that."""
+    if not isinstance(sent, Sendable):
+        return [Span(0, len(sent))] if sent and list(sent) == conversation else ()
+    spans = (slice(part.start, part.stop) for part in sent.layout if isinstance(part, Span))
+    fits = all(list(sent.source[span]) == conversation[span] for span in spans)
+    return sent.layout if fits and len(sent.source) == len(conversation) else ()
+
+
+def _find_layout(sent: Sequence[Message], conversation: Sequence[Message]) -> list[Span | Message]:
+    layout: list[Span | Message] = []
+    stop, remaining = len(conversation), len(sent)
+    while remaining:
+        message = sent[remaining - 1]
+        nearby = range(stop - 1, max(stop - 1 - _LOOK_BACK, -1), -1)
+        index = next((i for i in nearby if conversation[i].id == message.id), -1)
+        text = None if index < 0 or conversation[index] == message else message.text
+        count = 0
+        while count < min(remaining, index + 1) and _is_shown_as(
+            conversation[index - count], sent[remaining - 1 - count], text
+        ):
+            count += 1
+        layout.append(Span(index + 1 - count, index + 1, text) if count else message)
+        remaining -= count or 1
+        stop = stop if index < 0 else index + 1 - (count or 1)
+    return layout[::-1]
+
+
+def _is_shown_as(original: Message, sent: Message, text: str | None) -> bool:
+    """Whether a slice whose results were replaced by `text` would turn `original` into `sent`."""
+    if text is not None and can_clear(original, text):
+        original = cleared(original, text)
+    return original is sent or (original.id == sent.id and original == sent)
 
 
 def read_request(
@@ -67,10 +99,12 @@ def read_request(
         if isinstance(item, dict):
             messages.append(j.decode(encode(item), Message))
             continue
-        start, stop, first_id = item
+        start, stop, first_id, *texts = item
         found = conversation[origin + start : None if stop is None else origin + stop]
         if origin + start < 0 or not found or found[0].id != first_id:
             return None
+        for text in texts:
+            found = [cleared(each, text) if can_clear(each, text) else each for each in found]
         messages += found
     return ModelRequest(
         messages=tuple(messages),

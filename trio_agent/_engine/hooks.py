@@ -88,7 +88,7 @@ class HistoryView:
     """What a `shape_history` hook is given. The hook returns the messages to send."""
 
     messages: tuple[Message, ...]
-    """The whole conversation."""
+    """The whole conversation, or what a handoff's `filter_history` has left of it."""
     request: ModelRequest
     """The request that would carry it."""
     overflows: int
@@ -104,6 +104,8 @@ class HistoryView:
     scratch: dict[Any, Any]
     """A place for the hook's caches. It starts empty in each run and each continuation."""
     _host: HistoryHost = attrs.field(repr=False)
+    filtered_by: str | None = None
+    """The agent whose handoff filtered `messages`, or `None` if they are not filtered."""
 
     def recall(self, key: str) -> Any:
         """What was last remembered under `key` in this run or its conversation, else `None`."""

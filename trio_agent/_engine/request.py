@@ -108,20 +108,24 @@ def _conversation(parts: RunParts, question: Question) -> tuple[tuple[Message, .
     """The messages that the active agent sees, and where the run's input is among them."""
     record, handoff = parts.record, parts.record.handoff
     messages = (*record.messages, *question.unchecked)
-    if handoff is None or handoff.by is None:
+    if handoff is None or (keep := _history_filter(parts)) is None:
         return messages, record.input_index
-    filters = [
-        each.filter_history
-        for each in find_agent(parts.agent, handoff.by).compiled.handoffs
-        if each.agent.id == record.active_agent_id and each.filter_history is not None
-    ]
-    if not filters:
-        return messages, record.input_index
-    kept = (*sendable(filters[0](messages[: handoff.position])), *messages[handoff.position :])
+    kept = (*sendable(keep(messages[: handoff.position])), *messages[handoff.position :])
     if not kept:
         raise ValueError("filter_history left no message to send")
     ids = [each.id for each in messages[record.input_index : record.input_index + 1]]
     return kept, next((index for index, each in enumerate(kept) if each.id in ids), 0)
+
+
+def _history_filter(parts: RunParts) -> Callable[[Sequence[Message]], Sequence[Message]] | None:
+    """The `filter_history` of the handoff that gave the active agent the conversation."""
+    record = parts.record
+    if record.handoff is None or record.handoff.by is None:
+        return None
+    for each in find_agent(parts.agent, record.handoff.by).compiled.handoffs:
+        if each.agent.id == record.active_agent_id and each.filter_history is not None:
+            return each.filter_history
+    return None
 
 
 async def _release_once_checked(inbox: Inbox, deltas: "_Deltas | None") -> None:
@@ -185,7 +189,7 @@ async def _shape(
     overflows: int,
 ) -> tuple[Message, ...]:
     parts, whole = attempts.parts, tuple(request.messages)
-    steps = parts.record.steps
+    steps, handoff = parts.record.steps, parts.record.handoff
     view = HistoryView(
         whole,
         request,
@@ -196,6 +200,7 @@ async def _shape(
         steps[-1].reply.response.usage if steps else None,
         scratch,
         _HistoryHost(parts, attempts.question),
+        handoff.by if handoff and _history_filter(parts) else None,
     )
     shaped = await invoke(hook, view)
     if shaped is None:

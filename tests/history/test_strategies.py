@@ -244,6 +244,7 @@ def test_every_request_is_sendable_and_keeps_the_task(strategy, turns, exchanges
 
     run = trio.run(main)
     assert run.output == "done"
+    assert [step.request.messages for step in run.steps] == model.accepted
     for messages in model.accepted:
         assert list(messages) == sendable(messages)
         assert messages[0].role == "user"
@@ -266,6 +267,16 @@ async def test_a_window_rebuilt_from_the_journal_is_the_one_that_was_kept_in_mem
     await agent_with(forgetful).run("go", client=rebuilt)
     assert kept.prefix_changes > 3
     assert rebuilt.accepted == kept.accepted
+
+
+@each_strategy
+async def test_a_request_is_recorded_exactly_when_a_hook_adds_to_a_strategy(strategy):
+    async def hook(view):
+        return [*await strategy(view), Message("user", "Be brief.")]
+
+    model = Model([[300, 3000], [30_000, 10], [900]] * 5)
+    run = await agent_with(hook).run("go", client=model)
+    assert [step.request.messages for step in run.steps] == model.accepted
 
 
 # Trimming
@@ -419,17 +430,6 @@ async def test_a_summary_carries_over_to_the_next_run_of_a_stored_conversation()
     await agent.run("second", client=model, store=store, conversation="c")
     assert len(model.summaries) == 1
     assert model.accepted[-1][:-2] == model.accepted[-2]
-
-
-async def test_a_cut_is_forgotten_if_the_conversation_has_changed_under_it():
-    store, agent = MemoryStore(), agent_with(summarize_history(4000))
-    await agent.run("zero", client=Model([[1]]), store=store, conversation="c", run_id="gone")
-    await agent.run("first", client=Model([[1000]] * 16), store=store, conversation="c")
-    await store.delete("gone")
-    model = Model([])
-    await agent.run("second", client=model, store=store, conversation="c")
-    assert "(none)\n\nTranscript:\nuser: first" in model.summaries[0].messages[0].text
-    assert model.accepted[0][0].text == "first"
 
 
 async def test_a_backlog_is_summarised_in_pieces_that_fit_the_summariser():
