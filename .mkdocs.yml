@@ -15,6 +15,7 @@ nav:
       - streaming.md
       - people.md
       - cancellation.md
+      - durable.md
       - testing.md
       - providers.md
       - requests.md
@@ -23,6 +24,7 @@ nav:
       - history.md
       - teams.md
       - hooks.md
+      - looking-back.md
       - mcp.md
   - Running them:
       - stores.md
