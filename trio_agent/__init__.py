@@ -126,6 +126,7 @@ from ._engine.hooks import (
     HistoryHook as HistoryHook,
     HistoryView as HistoryView,
     ModelMiddleware as ModelMiddleware,
+    Observer as Observer,
     Review as Review,
     Reviewer as Reviewer,
     ReviewRequest as ReviewRequest,

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import threading
+from urllib.parse import urlsplit
 
 import attrs
 import pytest
@@ -20,6 +21,7 @@ from trio_agent import (
     Final,
     ModelError,
     ModelResponse,
+    RetryPolicy,
     ToolCall,
     ToolContext,
     ToolFailedError,
@@ -31,7 +33,7 @@ from trio_agent import (
 )
 from trio_agent.integrations.otel import instrument
 from trio_agent.stores import MemoryStore
-from trio_agent.testing import ScriptedClient
+from trio_agent.testing import ScriptedClient, seeded_clock
 
 SECRET = "hunter2"
 CALL = ToolCall("c1", "t")
@@ -94,6 +96,11 @@ def otel(caplog):
     yield (otel := Telemetry())
     assert all(len(where) == 2 and where[0] is where[1] for where in otel.tasks.values())
     assert [r for r in caplog.get_records("call") if r.name.startswith("opentelemetry")] == []
+
+
+@pytest.fixture
+def virtual_time():
+    return seeded_clock()
 
 
 class SlowModel:
@@ -319,7 +326,7 @@ async def test_a_pause_is_no_error_and_its_continuation_has_the_same_run_id(otel
     child = create_agent(id="b", tools=t(lambda _: 1, require_approval=True))
     ask = define_tool(id="ask", on_tool_called=lambda *_: None)
     agent = otel.agent(tools=[child.as_tool(), ask])
-    calls = [ToolCall("c", "b", {"input": "x"}), ToolCall("d", "ask")]
+    calls = [ToolCall("d", "ask"), ToolCall("c", "b", {"input": "x"})]
     run = await agent.run("Go", client=(client := ScriptedClient(calls, CALL, "Hi", "Done")))
 
     assert otel.ending("execute_tool b") == (StatusCode.UNSET, "paused")
@@ -346,10 +353,107 @@ async def test_a_failed_request_names_the_clients_provider_and_model(otel, monke
     async with connected("xai:grok", whole({}, status=404)) as (client, _):
         with pytest.raises(ModelError):
             await agent.run("go", client=client, store=MemoryStore(), conversation="c")
-    attributes = otel.named("chat")[0].attributes
+    attributes = otel.named("chat grok")[0].attributes
     assert attributes["gen_ai.provider.name"] == "x_ai"
     assert (attributes["gen_ai.request.model"], attributes["error.type"]) == ("grok", "404")
     assert otel.named("invoke_agent a")[0].attributes["gen_ai.conversation.id"] == "c"
+
+
+async def test_spans_name_the_provider_model_and_server_and_a_bad_reply_is_not_error_200(
+    otel, monkeypatch
+):
+    monkeypatch.setenv("no_proxy", "*")
+    agent = otel.agent(model_retry=RetryPolicy(max_retries=0))
+    async with connected("xai:grok", whole({"error": {"message": "no"}})) as (client, _):
+        with pytest.raises(ModelError) as failure:
+            await agent.run("go", client=client)
+
+    assert failure.value.status == 200
+    assert otel.ending("chat grok") == (StatusCode.ERROR, "ModelError")
+    assert otel.ending("invoke_agent a") == (StatusCode.ERROR, "ModelError")
+    destination = {
+        "gen_ai.provider.name": "x_ai",
+        "gen_ai.request.model": "grok",
+        "server.address": "127.0.0.1",
+        "server.port": urlsplit(client.base_url).port,
+    }
+    for span in otel.exporter.get_finished_spans():
+        assert destination.items() <= span.attributes.items()
+    assert destination.items() <= otel.metrics["gen_ai.client.operation.duration"][0][0].items()
+
+
+async def release(_input, _result, _context):
+    await trio.sleep(2)
+
+
+@tool(undo=release)
+async def hold():
+    return "seat"
+
+
+@tool(durable=True)
+async def book(context: ToolContext):
+    await context.call(hold, {})
+    await context.sleep(0)
+    return await context.wait_for("ticket", timeout=60)
+
+
+async def test_a_durable_tool_shows_its_calls_and_waits_and_its_pause_is_no_error(otel):
+    agent, client = otel.agent(tools=[book]), ScriptedClient(ToolCall("c", "book"), "Done")
+    run = await agent.run("Go", client=client)
+
+    assert [path.removeprefix("invoke_agent a > ") for path in otel.paths[2:]] == [
+        "execute_tool book",
+        "execute_tool book > execute_tool hold",
+        "execute_tool book > sleep",
+        "execute_tool book > wait_for",
+    ]
+    assert otel.ending("sleep") == (StatusCode.UNSET, None)
+    assert otel.ending("wait_for") == (StatusCode.UNSET, "paused")
+    assert otel.ending("execute_tool book") == (StatusCode.UNSET, "paused")
+    assert otel.named("wait_for")[0].attributes["trio_agent.wait.until"] == run.wake_at
+    assert all(span.status.is_unset for span in otel.exporter.get_finished_spans())
+
+
+@pytest.mark.parametrize("ending", ["timeout", "cancel"])
+@pytest.mark.parametrize("in_sub_agent", [False, True])
+async def test_an_undo_is_a_span_of_its_run(otel, virtual_time, ending, in_sub_agent):
+    tools, replies, store = [book], [ToolCall("c", "book")], MemoryStore()
+    if in_sub_agent:
+        tools = [create_agent(id="b", tools=tools, on_tool_error="return-to-model").as_tool()]
+        replies.insert(0, ToolCall("s", "b", {"input": "x"}))
+    agent = otel.agent(tools=tools, on_tool_error="return-to-model")
+    client = ScriptedClient(*replies, "Sorry", "Sorry")
+    run = await agent.run("Go", client=client, store=store)
+    otel.exporter.clear()
+    if ending == "timeout":
+        await trio.sleep(61)
+    else:
+        await store.cancel(run.id)
+    await agent.continue_run(run.id, client=client, store=store)
+
+    [path] = [path for path in otel.paths if path.endswith("undo_hold")]
+    own_run = "b" if in_sub_agent and ending == "timeout" else "a"  # `cancel` enters no sub-agent
+    assert path.endswith(f"invoke_agent {own_run} > execute_tool undo_hold")
+    assert otel.ending("execute_tool undo_hold") == (StatusCode.UNSET, None)
+    assert otel.named("execute_tool undo_hold")[0].attributes["trio_agent.undoes"] == "c/hold:1"
+    seconds = {a["gen_ai.tool.name"]: s for a, s in otel.metrics["gen_ai.execute_tool.duration"]}
+    assert seconds["undo_hold"] == 2
+    if ending == "timeout":
+        assert otel.ending("wait_for") == (StatusCode.ERROR, "timeout")
+
+
+async def test_an_undo_that_fails_is_an_error(otel):
+    stuck = define_tool(id="stuck", execute=lambda _: 1, undo=lambda *_: 1 / 0)
+
+    @tool(durable=True)
+    async def fails(context: ToolContext):
+        await context.call(stuck, {})
+        raise KeyError
+
+    with pytest.raises(ToolFailedError):
+        await otel.agent(tools=[fails]).run("Go", client=ScriptedClient(ToolCall("c", "fails")))
+    assert otel.ending("execute_tool undo_stuck") == (StatusCode.ERROR, "_OTHER")
 
 
 async def secretive_run(otel, **options):

@@ -115,6 +115,8 @@ class ModelRequest:
         default=None, eq=False, repr=False
     )
     """A streaming client passes this a call's id, its name and each piece of its arguments."""
+    client: "ModelClient | None" = attrs.field(default=None, eq=False, repr=False)
+    """For model middleware to read: the client that will get this request."""
 
 
 @copied_on_read("input", "output")

@@ -5,6 +5,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import attrs
 
+from .._core.events import Event
 from .._core.messages import Message, ToolCall
 from .._core.model import ModelClient, ModelRequest, ModelResponse, Sink, Usage
 from .._tools.callbacks import MaybeAwaitable
@@ -177,6 +178,9 @@ ToolMiddleware = Callable[[Any, ToolContext[Any], Callable[[Any], Awaitable[Any]
 RunMiddleware = Callable[[Turn[Any], Callable[[], Awaitable[None]]], Awaitable[None]]
 """`fn(turn, call_next)`, which wraps each run or continuation."""
 
+Observer = Callable[[Event], None]
+"""A plain function that watches a run's events. It cannot change the run."""
+
 Checks = tuple[Callable[[Any, Any], Any], ...]
 
 
@@ -192,6 +196,7 @@ class Hooks:
     run_middleware: tuple[RunMiddleware, ...]
     model_middleware: tuple[ModelMiddleware, ...]
     tool_middleware: tuple[ToolMiddleware, ...]
+    observers: tuple[Observer, ...]
     hide_tool_errors: bool
     record_requests: bool
     pause_timeout: float | None
@@ -204,6 +209,7 @@ class Hooks:
             run_middleware=chain(self.run_middleware, own.run_middleware),
             model_middleware=chain(self.model_middleware, own.model_middleware),
             tool_middleware=chain(self.tool_middleware, own.tool_middleware),
+            observers=chain(self.observers, own.observers),
             hide_tool_errors=self.hide_tool_errors or own.hide_tool_errors,
             record_requests=self.record_requests and own.record_requests,
             pause_timeout=min(timeouts, default=None),

@@ -14,6 +14,7 @@ from .hooks import (
     Guardrail,
     HistoryHook,
     ModelMiddleware,
+    Observer,
     Reviewer,
     RunMiddleware,
     ToolMiddleware,
@@ -62,6 +63,7 @@ class CommonOptions(TypedDict, total=False):
     run_middleware: Sequence[RunMiddleware]
     model_middleware: Sequence[ModelMiddleware]
     tool_middleware: Sequence[ToolMiddleware]
+    observers: Sequence[Observer]
     shape_history: HistoryHook | None
     record_requests: bool
 

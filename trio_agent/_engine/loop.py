@@ -106,6 +106,7 @@ class Loop:
         role = parts.role(record.active_agent_id if asking else record.steps[index].agent_id)
         await checkpoint_if_cancelled()
         publisher.agent_id = role.agent.id
+        publisher.set_observers(role.hooks.observers)
         publisher.emit(e.StepStartedEvent, index)
         try:
             site = parts.site(index, role)

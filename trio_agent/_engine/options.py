@@ -14,7 +14,7 @@ from .._core.errors import ModelError
 from .._core.jsontext import valid_text
 from .._schema.compile import compile_output_schema
 from .._schema.schema import Schema
-from .._tools.callbacks import MaybeAwaitable, check_takes_turn, with_second
+from .._tools.callbacks import MaybeAwaitable, check_takes_turn, is_async, with_second
 from .._tools.checks import OnError, check_count, check_on_error, check_seconds, check_type
 from .._tools.context import as_json
 from .._tools.definition import Tool
@@ -25,6 +25,7 @@ from .hooks import (
     HistoryHook,
     Hooks,
     ModelMiddleware,
+    Observer,
     Reviewer,
     RunMiddleware,
     ToolMiddleware,
@@ -248,6 +249,9 @@ class Options:
     """Wraps each attempt at a request."""
     tool_middleware: Sequence[ToolMiddleware] = _hook_list()
     """Wraps each call."""
+    observers: Sequence[Observer] = _hook_list()
+    """Plain functions that get each event as it happens, those of sub-agents included. What one
+    raises is logged, and does not affect the run."""
     shape_history: HistoryHook | None = _option(None, _FUNCTION)
     """Decides which messages each request carries."""
     record_requests: bool = _option(True, _BOOL)
@@ -317,6 +321,8 @@ def _compile_hooks(agent: Options) -> Hooks:
     def guardrails(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
         return tuple(with_second(each, name, "turn") for each in getattr(agent, name))
 
+    if any(map(is_async, agent.observers)):
+        raise TypeError("observers must be plain functions: pass an async one as on_event=")
     approvers: tuple[Callable[[Any, Any], Any], ...] = ()
     if callable(agent.require_approval):
         approvers = (with_second(agent.require_approval, "require_approval"),)
@@ -331,6 +337,7 @@ def _compile_hooks(agent: Options) -> Hooks:
         run_middleware=tuple(agent.run_middleware),
         model_middleware=tuple(agent.model_middleware),
         tool_middleware=tuple(agent.tool_middleware),
+        observers=tuple(agent.observers),
         hide_tool_errors=agent.hide_tool_errors,
         record_requests=agent.record_requests,
         pause_timeout=agent.pause_timeout,

@@ -51,6 +51,9 @@ class RunParts:
     inherited_hooks: Hooks | None = None
     depth: int = 0
 
+    def __attrs_post_init__(self) -> None:
+        self.publisher.set_observers(self.role(self.agent.id).hooks.observers)
+
     def role(self, agent_id: str) -> Role:
         """Raises `ValueError` if handoffs no longer lead to that agent."""
         agent, hooks = self.agent, self.agent.compiled.hooks

@@ -1,17 +1,19 @@
-"""Makes a run's events, and hands them to its `on_event` handler and its stream."""
+"""Makes a run's events, and hands them to its observers, its `on_event` handler and its stream."""
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from .._core import events as e
+from .._core.errors import logger
 from .._core.items import Item, OutputItem, reply_items, result_items
 from .._core.messages import ToolCall
 from .._core.record import Record
 from .._core.run import Run
 from .._core.sources import Sources
 from .feed import Feed
+from .hooks import Observer
 from .listener import Listener
 from .options import Limits
 from .progress import Recent
@@ -40,6 +42,7 @@ class Publisher:
         self._run_id = record.began.run_id
         self._sources = sources
         self._on_progress = on_progress
+        self._observers: Sequence[Observer] = ()
         self._seq = 0
         self._items: _NewItems | None = None
         self._progress: dict[str, Recent[tuple[int, int]]] = {}  # by call id
@@ -52,6 +55,10 @@ class Publisher:
         """Publish to `feed` from now on. Returns the items that the run has already."""
         self.feed, self.active, self._items = feed, True, _NewItems(self._record)
         return [item for _, item in self._items.take(at_end=False)]
+
+    def set_observers(self, observers: Sequence[Observer]) -> None:
+        self._observers = observers
+        self.active |= bool(observers)
 
     def add_listener(self, listener: Listener) -> None:
         self.listener, self.active = listener, True
@@ -71,6 +78,11 @@ class Publisher:
             kind = functools.partial(kind, path=self.path)
         event = kind(self._seq, self._run_id, self.agent_id, self._sources.now(), *fields)
         self._seq += 1
+        for observer in self._observers:
+            try:
+                observer(event)
+            except Exception:
+                logger.exception("an observer of run %s raised", self._run_id)
         if self.feed is not None:
             self.feed.add(event)
         if self.listener is not None:

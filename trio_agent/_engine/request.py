@@ -327,7 +327,8 @@ class _Attempts:
         try:
             if parts.publisher.listener is not None:  # which may have just failed the run
                 await trio.lowlevel.checkpoint_if_cancelled()
-            middleware = self.question.role.hooks.model_middleware
+            if middleware := self.question.role.hooks.model_middleware:
+                request = attrs.evolve(request, client=self.client)
             response = _checked(await self._through(middleware, request, self.deltas))
         except BaseException as error:  # rebound, so that leaving the clause leaves no cycle
             error = _as_model_error(ungroup(error))

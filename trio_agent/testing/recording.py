@@ -24,7 +24,7 @@ from .scripted import Piece, Reasoning, play
 _SETTINGS = [
     field.name
     for field in attrs.fields(ModelRequest)
-    if field.name not in ("messages", "tools", "on_tool_call", "on_tool_arguments")
+    if field.name not in ("messages", "tools", "on_tool_call", "on_tool_arguments", "client")
 ]
 _SHORTEST_KEY = 8  # less is a stand-in such as "none", and would be found all over the place
 

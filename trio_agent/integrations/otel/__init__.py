@@ -1,4 +1,4 @@
-"""Spans and metrics, by OpenTelemetry's semantic conventions for generative AI."""
+"""Spans and metrics that follow OpenTelemetry's semantic conventions for generative AI."""
 
 try:
     from opentelemetry import trace as _trace  # noqa: F401

@@ -1,7 +1,9 @@
-"""Our values under the names and in the shapes that the conventions give them. No I/O."""
+"""Converts requests, replies and errors to the attributes of the semantic conventions."""
 
+import contextlib
 import json
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 import trio
@@ -26,12 +28,33 @@ _PROVIDERS = {
     "mistral": "mistral_ai",
     "xai": "x_ai",
     "azure": "azure.ai.openai",
+    "google": "gcp.gemini",
+    "vertex": "gcp.vertex_ai",
+    "bedrock": "aws.bedrock",
 }
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 def provider_name(provider: str | None) -> str | None:
-    """The well-known name, if there is one. A gateway may spell it with capitals."""
+    """The conventions' name for a provider, if they have one. Gateways may use capitals."""
     return provider and _PROVIDERS.get(provider.lower(), provider)
+
+
+def of_client(request: ModelRequest) -> Attributes:
+    """Where the request goes, if its client has a `provider`, a `model` and a `base_url`."""
+
+    def text(name: str) -> str | None:
+        value = getattr(request.client, name, None)
+        return value if value and isinstance(value, str) else None
+
+    about: Attributes = {"gen_ai.provider.name": provider_name(text("provider"))}
+    if model := text("model"):
+        about["gen_ai.request.model"] = request.model or model
+    with contextlib.suppress(ValueError):  # a bad address is for the client to report
+        url = urlsplit(text("base_url") or "")
+        about["server.address"] = url.hostname
+        about["server.port"] = url.port or _DEFAULT_PORTS.get(url.scheme)
+    return known(about)
 
 
 def of_request(request: ModelRequest, streamed: bool) -> Attributes:
@@ -39,6 +62,8 @@ def of_request(request: ModelRequest, streamed: bool) -> Attributes:
         "gen_ai.request.temperature": request.temperature,
         "gen_ai.request.top_p": request.top_p,
         "gen_ai.request.max_tokens": request.max_output_tokens,
+        "gen_ai.request.seed": request.seed,
+        "gen_ai.request.stop_sequences": list(request.stop) or None,
         "gen_ai.request.stream": streamed or None,
         "gen_ai.output.type": "json" if request.output_schema else None,
     }
@@ -57,7 +82,8 @@ def of_ending(error: BaseException) -> Attributes:
     """Only an `Exception` is an error. The engine pauses a call with a `BaseException`."""
     while isinstance(error, BaseExceptionGroup):
         error = (error.subgroup(Exception) or error).exceptions[0]
-    if isinstance(error, ModelError) and error.status is not None:
+    # A reply can also fail after a status of 200, as when its stream breaks.
+    if isinstance(error, ModelError) and error.status is not None and error.status >= 300:
         return {"error.type": str(error.status)}
     if isinstance(error, Exception):
         return {"error.type": type(error).__qualname__}
@@ -110,7 +136,7 @@ def result_content(result: Any) -> Attributes:
     value = result.value if isinstance(result, Final) else result
     try:
         text = value if isinstance(value, str) else _json(value)
-    except Exception:  # it is for the engine to refuse, naming the tool
+    except Exception:  # the engine reports the invalid result, and names the tool
         return {}
     return {"gen_ai.tool.call.result": text.encode(errors="replace").decode()}
 

@@ -1,8 +1,10 @@
-"""It is all middleware, so each span opens and closes in the task that does its work."""
+"""`instrument`, and the middleware that traces runs, requests and calls.
 
-import contextlib
+Because it is middleware, each span opens and closes in the task that does its work.
+"""
+
 import contextvars
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import attrs
@@ -21,14 +23,20 @@ from trio_agent import (
 )
 
 from . import _attributes as attributes
-from ._attributes import SCHEMA_URL, Attributes, known
+from ._attributes import Attributes, known
+from ._durable import note_run_span, observe, waits_of_call
+from ._recorder import Recorder
 
 Output = TypeVar("Output")
 
-_SECONDS = [0.01 * 2**power for power in range(14)]
-_RUN_SECONDS = [0.1 * 2**power for power in range(16)]
-_TOKENS = [4**power for power in range(14)]
-_SPENT = contextvars.ContextVar[list[Usage]]("usage of the innermost run")
+
+@attrs.define
+class _TracedRun:
+    span: trace.Span
+    usage: Usage = attrs.Factory(Usage)
+
+
+_INNERMOST_RUN = contextvars.ContextVar[_TracedRun | None]("innermost run", default=None)
 
 
 def instrument(
@@ -39,20 +47,28 @@ def instrument(
     capture_content: bool = False,
     provider: str | None = None,
 ) -> Agent[Output]:
-    """A copy of `agent` that reports its runs, requests and calls, and those of its sub-agents.
+    """Return a copy of `agent` that reports its runs, requests, calls, waits and undos.
 
-    OpenTelemetry's global providers are the default. Messages, instructions, arguments, results
-    and the text of errors are recorded only with `capture_content`. `provider` is reported as
-    `gen_ai.provider.name`; without it that comes from each reply or `ModelError`.
+    Its sub-agents are reported too. Instrumenting an agent again replaces the earlier settings.
+    The instrumentation never waits, and lets errors and cancellation through unchanged.
 
-    Instrumenting an agent again replaces the earlier settings. Raises `TypeError` for a bad
-    argument. The middleware never waits, and lets errors and cancellation through unchanged.
+    Args:
+        agent: The agent to copy.
+        tracer_provider: Where spans go. By default, OpenTelemetry's global provider.
+        meter_provider: Where metrics go. By default, OpenTelemetry's global provider.
+        capture_content: Whether to record messages, instructions, arguments, results and the
+            text of errors.
+        provider: Reported as `gen_ai.provider.name`. By default, that comes from the client and
+            its replies.
+
+    Raises:
+        TypeError: An argument has the wrong type.
     """
     if not isinstance(agent, Agent):
         raise TypeError(f"agent must come from create_agent, not be {type(agent).__name__}")
     if not isinstance(capture_content, bool):
         raise TypeError(f"capture_content must be a bool, not {type(capture_content).__name__}")
-    recorder = _Recorder(tracer_provider, meter_provider, capture_content, provider)
+    recorder = Recorder(tracer_provider, meter_provider, capture_content, provider)
 
     def outermost(hook: _Hook, others: Any) -> Any:
         return (hook, *(each for each in others if not isinstance(each, _Hook)))
@@ -62,87 +78,23 @@ def instrument(
         run_middleware=outermost(_Hook(recorder, _trace_run), agent.run_middleware),
         model_middleware=outermost(_Hook(recorder, _trace_request), agent.model_middleware),
         tool_middleware=outermost(_Hook(recorder, _trace_call), agent.tool_middleware),
+        observers=outermost(_Hook(recorder, observe), agent.observers),
     )
-
-
-@attrs.define
-class _Recorder:
-    tracer_provider: trace.TracerProvider | None
-    meter_provider: metrics.MeterProvider | None
-    capture_content: bool = attrs.field(eq=False)
-    provider: str | None = attrs.field(eq=False)
-
-    tracer: trace.Tracer = attrs.field(init=False, eq=False)
-    durations: dict[str, metrics.Histogram] = attrs.field(init=False, eq=False)
-    first_chunk: metrics.Histogram = attrs.field(init=False, eq=False)
-    tokens: metrics.Histogram = attrs.field(init=False, eq=False)
-
-    def __attrs_post_init__(self) -> None:
-        self.tracer = trace.get_tracer("trio_agent", None, self.tracer_provider, SCHEMA_URL)
-        meter = metrics.get_meter("trio_agent", "", self.meter_provider, SCHEMA_URL)
-
-        def histogram(name: str, unit: str, bounds: Any) -> metrics.Histogram:
-            return meter.create_histogram(name, unit, explicit_bucket_boundaries_advisory=bounds)
-
-        self.durations = {
-            "invoke_agent": histogram("gen_ai.invoke_agent.duration", "s", _RUN_SECONDS),
-            "chat": histogram("gen_ai.client.operation.duration", "s", _SECONDS),
-            "execute_tool": histogram("gen_ai.execute_tool.duration", "s", _SECONDS),
-        }
-        self.first_chunk = histogram("gen_ai.client.operation.time_to_first_chunk", "s", _SECONDS)
-        self.tokens = histogram("gen_ai.client.token.usage", "{token}", _TOKENS)
-
-    def provider_name(self, reported: str | None) -> str | None:
-        return self.provider or attributes.provider_name(reported)
-
-    def shows_content(self, span: trace.Span) -> bool:
-        return self.capture_content and span.is_recording()
-
-    @contextlib.contextmanager
-    def operation(
-        self, kind: str, subject: str | None, labels: Attributes, details: Attributes
-    ) -> Iterator[trace.Span]:
-        """A current span, and its duration as a metric.
-
-        `labels` go on both, as they stand at the end of the block. `details` are for the span.
-        """
-        labels["gen_ai.operation.name"] = kind
-        began = trio.current_time()
-        with self.tracer.start_as_current_span(
-            f"{kind} {subject}" if subject else kind,
-            kind=trace.SpanKind.CLIENT if kind == "chat" else trace.SpanKind.INTERNAL,
-            attributes=known(labels | details),
-            record_exception=False,
-            set_status_on_exception=False,
-        ) as span:
-            try:
-                yield span
-            except BaseException as error:
-                if "error.type" not in labels:
-                    labels |= attributes.of_ending(error)
-                if isinstance(error, Exception) and self.shows_content(span):
-                    span.record_exception(error)
-                raise
-            finally:
-                if "error.type" in labels:
-                    span.set_status(trace.StatusCode.ERROR)
-                span.set_attributes(labels := known(labels))
-                self.durations[kind].record(trio.current_time() - began, labels)
 
 
 @attrs.frozen
 class _Hook:
-    """Hooks that report to one place are equal, so a sub-agent with its own is counted once."""
+    """Hooks with equal recorders are equal, so an instrumented sub-agent is reported only once."""
 
-    recorder: _Recorder
-    trace: Callable[..., Awaitable[Any]]
+    recorder: Recorder
+    function: Callable[..., Any]
 
-    async def __call__(self, *args: Any) -> Any:
-        return await self.trace(self.recorder, *args)
+    def __call__(self, *args: Any) -> Any:
+        return self.function(self.recorder, *args)
 
 
 async def _trace_run(
-    recorder: _Recorder, turn: Turn[Any], call_next: Callable[[], Awaitable[None]]
+    recorder: Recorder, turn: Turn[Any], call_next: Callable[[], Awaitable[None]]
 ) -> None:
     labels = {"gen_ai.agent.name": turn.agent_id}
     details = {
@@ -151,52 +103,58 @@ async def _trace_run(
         "gen_ai.provider.name": recorder.provider,
     }
     with recorder.operation("invoke_agent", turn.agent_id, labels, details) as span:
-        token = _SPENT.set(spent := list[Usage]())
+        note_run_span(recorder, turn.run_id, span)
+        token = _INNERMOST_RUN.set(run := _TracedRun(span))
         try:
             await call_next()
         finally:
-            _SPENT.reset(token)
-            span.set_attributes(attributes.of_usage(sum(spent, Usage())))
+            _INNERMOST_RUN.reset(token)
+            span.set_attributes(attributes.of_usage(run.usage))
 
 
 async def _trace_request(
-    recorder: _Recorder,
+    recorder: Recorder,
     request: ModelRequest,
     sink: Sink | None,
     call_next: Callable[[ModelRequest, Sink | None], Awaitable[ModelResponse]],
 ) -> ModelResponse:
-    labels = {"gen_ai.provider.name": recorder.provider, "gen_ai.request.model": request.model}
+    destination = attributes.of_client(request) | known({"gen_ai.provider.name": recorder.provider})
+    if (run := _INNERMOST_RUN.get()) is not None:
+        run.span.set_attributes(destination)
+    labels = {"gen_ai.request.model": request.model} | destination
     details = attributes.of_request(request, streamed=sink is not None)
-    with recorder.operation("chat", request.model, labels, details) as span:
+    with recorder.operation("chat", labels["gen_ai.request.model"], labels, details) as span:
         if recorder.shows_content(span):
             span.set_attributes(attributes.request_content(request))
         timed = None if sink is None else _TimedSink(sink, trio.current_time())
         try:
             response = await call_next(request, timed)
         except ModelError as error:
-            labels["gen_ai.provider.name"] = recorder.provider_name(error.provider)
-            labels["gen_ai.request.model"] = request.model or error.model
+            labels |= known({"gen_ai.provider.name": recorder.provider_name(error.provider)})
+            labels["gen_ai.request.model"] = labels["gen_ai.request.model"] or error.model
             raise
-        if isinstance(response, ModelResponse):  # the engine reports on anything else
+        if isinstance(response, ModelResponse):  # the engine refuses anything else
             _note_reply(recorder, span, labels, response, timed.first_chunk if timed else None)
         return response
 
 
 def _note_reply(
-    recorder: _Recorder,
+    recorder: Recorder,
     span: trace.Span,
     labels: Attributes,
     response: ModelResponse,
     first_chunk: float | None,
 ) -> None:
-    labels["gen_ai.provider.name"] = recorder.provider_name(response.provider)
+    labels |= known({"gen_ai.provider.name": recorder.provider_name(response.provider)})
     labels["gen_ai.response.model"] = response.model
     if labels["gen_ai.request.model"] is None and response.model:  # the client chose it
         span.update_name(f"chat {response.model}")
     span.set_attributes(attributes.of_reply(response, first_chunk))
     if recorder.shows_content(span):
         span.set_attributes(attributes.reply_content(response))
-    _SPENT.get([]).append(usage := response.usage)
+    usage = response.usage
+    if (run := _INNERMOST_RUN.get()) is not None:
+        run.usage += usage
     labels = known(labels)
     if first_chunk is not None:
         recorder.first_chunk.record(first_chunk, labels)
@@ -206,7 +164,7 @@ def _note_reply(
 
 
 async def _trace_call(
-    recorder: _Recorder,
+    recorder: Recorder,
     input: Any,
     context: ToolContext[Any],
     call_next: Callable[[Any], Awaitable[Any]],
@@ -222,7 +180,8 @@ async def _trace_call(
         if recorder.shows_content(span):
             span.set_attribute("gen_ai.tool.call.arguments", call.arguments)
         try:
-            result = await call_next(input)
+            with waits_of_call(recorder):
+                result = await call_next(input)
         finally:
             if context.signal.reason == "timeout":  # whatever the tool did afterwards
                 labels["error.type"] = "timeout"
@@ -233,6 +192,8 @@ async def _trace_call(
 
 @attrs.define
 class _TimedSink:
+    """Passes a streamed reply on, and notes how long its first piece took."""
+
     sink: Sink
     began: float
     first_chunk: float | None = None
