@@ -6,6 +6,8 @@ from typing import Any
 import attrs
 
 from . import journal as j, tree
+from .blobs import unpack
+from .errors import StoreError
 from .jsontext import encode
 from .record import Record
 from .run import PAUSED, RunStatus, status_of
@@ -57,7 +59,7 @@ class Commit:
     awaits: Sequence[str] = ()
     """The run also becomes due once it has a delivery with one of these names."""
     over: bool = False
-    """Whether the run takes no more mail. This also clears a request to cancel it."""
+    """Whether `post` must refuse the run from now on. This also clears a request to cancel it."""
 
 
 @attrs.frozen
@@ -87,13 +89,26 @@ class StoredJournal:
     run_id: str
     """The run's id."""
     entries: Sequence[bytes]
-    """Its entries, each a JSON object in UTF-8."""
+    """Its entries, each a JSON object in UTF-8. See `whole_entries` for those with large values."""
     held: bool
     """Whether a live owner holds the run."""
     deliveries: Sequence[Delivery] = ()
     """Everything that has been delivered to it."""
     cancel_request: CancelRequest | None = None
     """A request to cancel it that has not been carried out yet."""
+    blobs: Mapping[str, bytes] = attrs.field(factory=dict, eq=False, repr=False)
+    """The large values that `entries` refer to. Only the built-in stores share values this way."""
+
+    def whole_entries(self) -> list[bytes]:
+        """The entries exactly as they were committed, with their large values in place.
+
+        Raises:
+            StoreError: One of those values is missing from the store.
+        """
+        try:
+            return [unpack(entry, self.blobs) for entry in self.entries]
+        except ValueError as error:
+            raise StoreError(f"cannot open run {self.run_id!r}: {error}") from None
 
 
 @attrs.frozen
@@ -119,7 +134,19 @@ class RunSummary:
     number: int
     """Higher for a newer run. The next page starts below it."""
     due_at: float | None = None
-    """When it needs to be continued, for a deadline, a delivery or a request to cancel it."""
+    """The earliest of its `wake_at` and the times of the deliveries that it waits for, by the
+    application's clock. It is 0 while there is a request to cancel the run."""
+
+
+def is_due(record: Record, stored: StoredJournal, now: float) -> bool:
+    """Whether a deadline, a delivery or a request to cancel calls for continuing the run."""
+    if stored.cancel_request is not None:
+        return True
+    if status_of(record) not in PAUSED:
+        return False
+    wake_at, names = tree.wake_time(record), tree.awaited_names(record)
+    delivered = any(each.name in names for each in stored.deliveries)
+    return delivered or (wake_at is not None and wake_at <= now)
 
 
 def next_commit(record: Record, saved: int, **fields: Any) -> Commit:

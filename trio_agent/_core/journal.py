@@ -21,6 +21,7 @@ from .model import ModelResponse, Usage
 from .patches import Edit
 
 FORMAT = 2
+DEFAULT_MAX_CHARS = 200_000
 
 Outcome = Literal["completed", "failed", "timed_out", "cancelled", "rejected", "abandoned"]
 """How a call ended."""
@@ -256,7 +257,7 @@ class CallEnded(_Entry, frozen=True, tag="call_ended"):
     attachments: tuple[Attachment, ...] = ()
     progress: tuple[tuple[float, Any], ...] = ()
     progress_dropped: int = 0
-    max_chars: int = 200_000
+    max_chars: int = DEFAULT_MAX_CHARS
     steers: bool = False  # the tool has `next_turn_params`
     late: bool = False  # the call did not complete, and yet `result` is what the tool returned
     error_kind: ErrorKind | None = None  # None for any other exception

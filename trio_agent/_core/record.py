@@ -12,7 +12,7 @@ goes through the same transitions.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any, Literal, cast
 
 import attrs
@@ -106,13 +106,18 @@ class Record:
         "queued", "released", "spent", "state", "step_views", "steps", "unpriced",
     )  # fmt: skip
 
-    def __init__(self, began: j.Began, inherited: Sequence[Message] = ()) -> None:
+    def __init__(
+        self, began: j.Began, inherited: Sequence[Message] = (), call_ids: Set[str] | None = None
+    ) -> None:
+        """`call_ids` are those in `inherited`. Giving them saves a search of every message."""
         self.began = began
         self.latest_start: j.Began | j.Resumed = began
         self.inherited = inherited  # from the earlier runs of a stored conversation
         self.journal: list[j.Entry] = [began]
         self.messages = [*inherited, *began.history]
-        self.call_ids = {call.id for message in self.messages for call in message.tool_calls}
+        unsearched = self.messages if call_ids is None else began.history
+        self.call_ids = set(call_ids or ())
+        self.call_ids.update([call.id for message in unsearched for call in message.tool_calls])
         self.queued: list[j.InputGiven] = []
         self.steps: list[StepRecord] = []
         self.step_views: list[Any] = []  # a cache, of the steps that can no longer change

@@ -145,6 +145,11 @@ class Run(Generic[Output_co]):
         return tuple(tree.transcript(self._record))
 
     @functools.cached_property
+    def new_messages(self) -> tuple[Message, ...]:
+        """The end of `messages` that this run added: its input, replies and results."""
+        return tuple(tree.transcript(self._record, self._record.input_index))
+
+    @functools.cached_property
     def steps(self) -> tuple[Step, ...]:
         """One step for each reply of the model."""
         return view_steps(self._record)

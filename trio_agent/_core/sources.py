@@ -16,6 +16,8 @@ MOCK_CLOCK_PATIENCE = 1.0
 
 
 class Sources:
+    is_virtual = False  # whether `now` follows a clock that jumps
+
     def __init__(self) -> None:
         self._busy = 0
         self._threshold = 0.0

@@ -12,12 +12,14 @@ from typing import Any, Protocol, TypeVar
 import trio
 
 from . import journal as j
+from .changes import announce_change
 from .commits import CancelRequest, Commit, Delivery, RunSummary, StoredJournal, next_commit
+from .conversations import open_run
 from .errors import RunConflictError, StoreError, describe
 from .jsontext import deeper_than, encode, loads, valid_text
-from .loading import fold, open_run
+from .loading import fold, fold_each
 from .record import Record
-from .run import Run
+from .run import Run, stored_run
 from .sources import current_sources
 from .tree import owes_undos
 
@@ -27,7 +29,7 @@ _MAX_DEPTH = 200  # the same as for a tool's result, since the value becomes one
 
 
 class Store(Protocol):
-    """Where runs are kept. Subclass this to get `load`, `deliver` and `cancel`.
+    """Where runs are kept. Subclass this, and write the methods from `commit` to `delete`.
 
     Every method is a checkpoint, and may raise `StoreError`. A cancelled method returns at once.
     If it was a write, that is applied either whole or not at all.
@@ -60,9 +62,10 @@ class Store(Protocol):
 
         Raises:
             ValueError: There is no such run.
-            RunConflictError: The run's latest commit said that it is `over`.
+            RunConflictError: The run's latest commit said that it is `over`, or its conversation
+                has a later run.
         """
-        ...
+        raise outdated(self, "has no post method")
 
     async def list(
         self,
@@ -99,10 +102,27 @@ class Store(Protocol):
         """Remove a run, and return whether there was one. Its owner can write no more."""
         ...
 
+    async def read_history(self, conversation: str, skip: int = 0) -> builtins.list[StoredJournal]:
+        """Like `read_conversation`, without the first `skip` runs.
+
+        A new run reads its conversation with this. Override it to avoid reading the skipped runs.
+        The built-in stores also leave out the large values that later runs do not need.
+        """
+        return (await self.read_conversation(conversation))[skip:]
+
     async def load(self, run_id: str) -> Run[Any] | None:
         """The run as it stands now, or `None` if there is no such run."""
         stored = await self.read(run_id)
         return None if stored is None else await open_run(self, stored)
+
+    async def load_conversation(self, conversation: str) -> builtins.list[Run[Any]]:
+        """The runs of a conversation, oldest first. An unknown conversation has none.
+
+        The cost is linear in the size of the conversation, as long as you read each run's
+        `new_messages`. Its `messages` include those of all earlier runs.
+        """
+        records = await fold_each(await self.read_conversation(conversation))
+        return [stored_run(record, self, len(record.journal)) for record in records]
 
     async def deliver(self, run_id: str, name: str, value: Any = None) -> bool:
         """Give `value` to the run's `context.wait_for(name)`, even if it is not waiting yet.
@@ -128,7 +148,9 @@ class Store(Protocol):
             raise ValueError(f"the value delivered as {name!r} must be JSON: {error}") from None
         if deeper_than(_MAX_DEPTH, plain, text):
             raise ValueError(f"the value delivered as {name!r} nests over {_MAX_DEPTH} levels")
-        return await self.post(run_id, Delivery(name, text, current_sources().now()))
+        is_first = await self.post(run_id, Delivery(name, text, current_sources().now()))
+        announce_change()
+        return is_first
 
     async def cancel(self, run_id: str, reason: str | None = None) -> None:
         """Cancel a run from any process.
@@ -146,10 +168,11 @@ class Store(Protocol):
             RunConflictError: The run has completed, or was cancelled or superseded.
         """
         await self.post(run_id, CancelRequest(reason and check_name("reason", reason)))
+        announce_change()
         stored = await self.read(run_id)
         if stored is None or stored.held or stored.cancel_request is None:
             return
-        record = await fold(stored)
+        record = await fold(stored, details=False)
         completed = record.ended is not None and record.ended.status == "completed"
         if not completed and not any(map(owes_undos, record.open_calls())):
             with contextlib.suppress(RunConflictError):  # its new owner will see the request
@@ -179,6 +202,7 @@ async def end_run(
     ended = record.copy()
     ended.apply(j.Ended(status, current_sources().now(), record.elapsed, reason, error))
     await use_store(store, store.commit, next_commit(ended, len(record.journal), claim=True))
+    announce_change()
 
 
 async def use_store(store: Store, operation: Callable[..., Awaitable[T]], *args: Any) -> T:
@@ -191,6 +215,13 @@ async def use_store(store: Store, operation: Callable[..., Awaitable[T]], *args:
     except Exception as error:
         raise StoreError(f"the store failed: {describe(error)}") from error
     raise too_slow(store)
+
+
+def outdated(store: Store, lack: str) -> StoreError:
+    return StoreError(
+        f"{type(store).__name__} {lack}, so it was probably written for trio-agent 0.1: update it "
+        "as 'Writing a store' in the manual says, and test it with check_store"
+    )
 
 
 def too_slow(store: Store) -> StoreError:

@@ -204,15 +204,16 @@ def closing_entry(call: CallRecord, ending: j.CallEnded) -> j.CallEnded | j.Undo
     return j.UndoBegan(ending.call_id, ending) if owes_undos(call) else with_report(ending, call)
 
 
-def transcript(record: Record) -> list[Message]:
-    """`record.messages`, with the results and the input that are waiting to join them."""
-    messages = record.messages.copy()
+def transcript(record: Record, start: int = 0) -> list[Message]:
+    """`record.messages[start:]`, with the results and the input that are waiting to join them."""
+    messages = record.messages[start:]
     if still_open := record.open_calls():
         step = record.steps[-1]
         unanswered = tuple(
             (call.call.id, f"{what_happened(call)} {report_on(call)}".rstrip())
             for call in still_open
         )
-        messages[step.position] = attrs.evolve(messages[step.position], unanswered=unanswered)
+        reply = step.position - start
+        messages[reply] = attrs.evolve(messages[reply], unanswered=unanswered)
         messages += [call.message for call in step.calls.values() if call.message]
     return messages + [given.message for given in record.queued if not given.unchecked]

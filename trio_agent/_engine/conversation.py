@@ -7,11 +7,11 @@ import attrs
 
 from .._core import journal as j
 from .._core.commits import SUPERSEDED
+from .._core.conversations import Conversation, read_conversation
 from .._core.errors import RunConflictError
-from .._core.loading import Conversation, fold_conversation
 from .._core.record import Record
 from .._core.run import PAUSED, status_of
-from .._core.store import Store, end_run, use_store
+from .._core.store import Store, end_run, outdated, use_store
 from .._core.tree import owes_undos
 
 
@@ -25,11 +25,12 @@ class Predecessors:
     @classmethod
     async def read(cls, store: Store, name: str) -> "Predecessors":
         """Raises `RunConflictError` if the latest run must not be followed yet."""
-        runs = await use_store(store, store.read_conversation, name)
-        conversation = await fold_conversation(runs)
+        if not hasattr(store, "read_history"):
+            raise outdated(store, "does not subclass Store")
+        conversation = await use_store(store, read_conversation, store, name)
         if (last := conversation.last) is not None:
             latest = f"run {last.began.run_id} of conversation {name!r}"
-            if runs[-1].held:
+            if conversation.held:
                 raise RunConflictError(f"{latest} is at work: wait for it to end")
             if status_of(last) == "waiting" or any(map(owes_undos, last.open_calls())):
                 raise RunConflictError(
@@ -40,14 +41,14 @@ class Predecessors:
 
     def start(self, began: j.Began, keep_state: bool, keep_agent: bool) -> Record:
         """The record of a run that follows on from these."""
-        last = self.conversation.last
+        last, history = self.conversation.last, self.conversation.history
         if last is not None and began.history:
             raise ValueError(
                 f"history= cannot be used with conversation {began.conversation!r}, which has its "
                 "history already"
             )
-        record = Record(began, self.conversation.messages)
-        for key, value in self.conversation.notes.items():
+        record = Record(began, history.messages, history.call_ids)
+        for key, value in history.notes.items():
             record.apply(j.Noted(key, value))
         if last is not None and keep_state:
             record.apply(j.StateSet(last.state))

@@ -13,11 +13,12 @@ import trio
 from .._core import journal as j, tree
 from .._core.attachments import File, Image
 from .._core.commits import StoredJournal
+from .._core.conversations import open_run
 from .._core.errors import AgentError, RunConflictError, StoreError, describe, ungroup
 from .._core.events import CheckpointSavedEvent
 from .._core.history import sendable
 from .._core.jsontext import encode
-from .._core.loading import is_stored_as, open_run
+from .._core.loading import is_stored_as
 from .._core.messages import Message, Native
 from .._core.model import ModelClient
 from .._core.record import Record
@@ -353,7 +354,7 @@ async def _prepare_claim(
     run, record = found.run, snapshot_of(found.run).record
     if store is not None and not found.saved and run.conversation is not None:
         predecessors = await Predecessors.read(store, run.conversation)
-        if predecessors.conversation.messages != list(record.inherited):
+        if predecessors.conversation.history.messages != tuple(record.inherited):
             raise RunConflictError(
                 f"conversation {run.conversation!r} in this store is not as run {run.id} found it: "
                 "start another run"

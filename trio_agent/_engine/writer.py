@@ -11,6 +11,7 @@ from typing import Any
 import trio
 
 from .._core import journal as j
+from .._core.changes import announce_change
 from .._core.commits import Delivery, next_commit
 from .._core.errors import AgentError, StoreError, describe
 from .._core.jsontext import encode
@@ -191,6 +192,8 @@ class StoreWriter(Writer):
         commit = next_commit(self.record, self._saved, **fields)
         await use_store(self._store, self._store.commit, commit)
         self._saved += len(commit.entries)
+        if commit.position == 0 or commit.claim or commit.release or commit.status != "running":
+            announce_change()
 
     async def _look_for_cancel_request(self) -> None:
         self._renew_at = trio.current_time() + self._store.lease / 3

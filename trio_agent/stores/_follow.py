@@ -6,10 +6,13 @@ from typing import Any
 import attrs
 import trio
 
-from .._core.loading import fold_on, open_run
+from .._core.changes import Poller
+from .._core.conversations import open_run
+from .._core.loading import fold_on
 from .._core.messages import Message
 from .._core.record import Record
 from .._core.run import Run, RunStatus, snapshot_of, status_of, stored_run
+from .._core.sources import current_sources
 from .._core.steps import view_steps
 from .._core.store import Store
 from .._tools.checks import check_count
@@ -18,18 +21,18 @@ from ._rules import check_finite_seconds
 
 @attrs.frozen(eq=False)
 class RunUpdate:
-    """What a followed run has added since the update before.
-
-    `entries` are the new journal entries, each a JSON object, and `messages` are those that they
-    added to the conversation. `position` counts all entries so far: give it as `start` to follow
-    on from here. A run is `orphaned` while it is `running` with no live owner.
-    """
+    """What a followed run has added since the previous update."""
 
     position: int
+    """How many entries the run has so far. Pass it as `start` to follow from here."""
     entries: Sequence[bytes] = attrs.field(repr=False)
+    """The new journal entries, each a whole JSON object in UTF-8."""
     messages: tuple[Message, ...]
+    """The messages that those entries added to the conversation."""
     status: RunStatus
+    """Where the run stands."""
     orphaned: bool
+    """Whether the run is `running` with no live owner."""
     _record: Record = attrs.field(repr=False)  # the follower's own, which goes on growing
     _store: Store = attrs.field(repr=False)
 
@@ -50,12 +53,21 @@ def follow_run(
 ) -> AsyncIterator[RunUpdate]:
     """Iterate over a stored run's progress, asking `store` for news every `interval` seconds.
 
-    The first update comes at once, with everything after the first `start` entries. The last is
-    the first in which the run is not `running` or, with `past_pauses`, the one where it is
-    `completed`. An orphaned run is reported once, and followed until someone continues it.
+    The first update comes at once. An orphaned run is reported once, and followed until someone
+    continues it. If you cancel a wait for an update, nothing is lost: iterate again to continue.
 
-    Iterating raises `LookupError` if the run does not exist or is deleted, `ValueError` if it is
-    shorter than `start`, and `StoreError`. A cancelled wait loses nothing: iterate again to go on.
+    Args:
+        store: The store that has the run.
+        run_id: The run.
+        start: How many entries you have seen already.
+        interval: Seconds between two reads.
+        past_pauses: By default the last update is the first whose status is not `running`, which
+            may be `waiting` or `waiting_for_human`. With this, it is the one that is `completed`.
+
+    Raises:
+        LookupError: While iterating, if the run does not exist or is deleted.
+        ValueError: While iterating, if the run has fewer than `start` entries.
+        StoreError: While iterating, if the store fails.
     """
     check_count("start", start, least=0)
     return _Follower(store, run_id, start, check_finite_seconds("interval", interval), past_pauses)
@@ -77,17 +89,20 @@ class _Follower(AsyncIterator[RunUpdate]):
         if last.status == "completed" or not (last.status == "running" or self.past_pauses):
             await trio.lowlevel.checkpoint()
             raise StopAsyncIteration
+        poller = Poller(self.interval)
         while True:
-            await trio.sleep(self.interval)
+            await poller.sleep()
             stored = await self.store.read(self.run_id, last.position)
             if stored is None:
                 raise LookupError(f"run {self.run_id!r} was deleted")
             seen = len(last._record.messages)
-            fold_on(last._record, stored.entries)
-            update = self._update(last._record, stored.entries, seen, stored.held)
+            fold_on(last._record, entries := stored.whole_entries())
+            update = self._update(last._record, entries, seen, stored.held)
             if update.entries or update.orphaned != last.orphaned:
                 self.last = update
                 return update
+            if not stored.held and current_sources().is_virtual:
+                poller.slow_down()
 
     async def _first(self) -> RunUpdate:
         stored = await self.store.read(self.run_id)
@@ -97,11 +112,12 @@ class _Follower(AsyncIterator[RunUpdate]):
             raise ValueError(
                 f"start is {self.start}, but run {self.run_id!r} has {len(stored.entries)} entries"
             )
-        known = stored.entries[: self.start or None]
+        entries = stored.whole_entries()
+        known = entries[: self.start or None]
         record = snapshot_of(await open_run(self.store, attrs.evolve(stored, entries=known))).record
         seen = len(record.messages if self.start else record.inherited)
-        fold_on(record, stored.entries[len(known) :])
-        return self._update(record, stored.entries[self.start :], seen, stored.held)
+        fold_on(record, entries[len(known) :])
+        return self._update(record, entries[self.start :], seen, stored.held)
 
     def _update(self, record: Record, entries: Sequence[bytes], seen: int, held: bool) -> RunUpdate:
         status = status_of(record)

@@ -1,26 +1,37 @@
-"""The store that lives in one process, and the plainest statement of the protocol's rules."""
+"""The store that lives in one process, and the simplest example of the protocol."""
 
+import bisect
 import builtins
 import itertools
 import json
+import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import trio
 
+from .._core.blobs import Packed, pack
 from .._core.commits import CancelRequest, Commit, Delivery, RunSummary, StoredJournal
-from .._core.errors import RunConflictError
 from .._core.run import RunStatus
 from .._core.sources import current_sources
 from .._core.store import Store
 from .._tools.checks import check_count
-from ._rules import check_finite_seconds, check_status, check_text, conflict, labels
+from ._rules import (
+    check_finite_seconds,
+    check_status,
+    check_text,
+    check_time,
+    conflict,
+    labels,
+    no_such_run,
+    run_is_over,
+)
 
 
 @attrs.define(eq=False)
-class _Kept:
+class _StoredRun:
     id: str
     number: int
     agent_id: str
@@ -33,6 +44,7 @@ class _Kept:
     owner: str = ""
     status: RunStatus = RunStatus.RUNNING
     entries: list[bytes] = attrs.Factory(list)
+    blobs: dict[str, bytes] = attrs.Factory(dict)
     wake_at: float | None = None
     awaits: Sequence[str] = ()
     over: bool = False
@@ -41,6 +53,8 @@ class _Kept:
 
     @property
     def due_at(self) -> float | None:
+        if self.wake_at is None and not self.awaits and self.cancel_request is None:
+            return None
         times = [self.deliveries[name].at for name in self.awaits if name in self.deliveries]
         times += [] if self.wake_at is None else [self.wake_at]
         return 0 if self.cancel_request is not None else min(times, default=None)
@@ -56,7 +70,8 @@ class _Kept:
 
     def journal(self, start: int = 0) -> StoredJournal:
         held, deliveries = self.held(current_sources().now()), tuple(self.deliveries.values())
-        return StoredJournal(self.id, self.entries[start:], held, deliveries, self.cancel_request)
+        entries = self.entries[start:]
+        return StoredJournal(self.id, entries, held, deliveries, self.cancel_request, self.blobs)
 
     def summary(self, now: float) -> RunSummary:
         return RunSummary(
@@ -65,46 +80,91 @@ class _Kept:
         )  # fmt: skip
 
 
+@attrs.define
+class _Blob:
+    data: bytes
+    holders: int = 0
+
+
 class MemoryStore(Store):
     """A `Store` that keeps runs until they are deleted or the process ends.
 
     It has the same claims and leases as a database. A cancelled operation changes nothing.
-    Raises `ValueError` unless `lease` and `timeout`, in seconds, are positive.
+
+    Args:
+        lease: Seconds after its last commit at which a run counts as orphaned.
+        timeout: Seconds that a run waits for one operation.
+
+    Raises:
+        ValueError: One of those is not a positive, finite number.
     """
 
     def __init__(self, lease: float = 30, timeout: float = 10) -> None:
         self.lease = check_finite_seconds("lease", lease)
         self.timeout = check_finite_seconds("timeout", timeout)
-        self._runs: dict[str, _Kept] = {}
-        self._conversations: dict[str, list[_Kept]] = {}
+        self._runs: dict[str, _StoredRun] = {}
+        self._conversations: dict[str, list[_StoredRun]] = {}
+        self._blobs: dict[str, _Blob] = {}
+        # Two indexes, so that looking for work does not visit the runs that sleep.
+        self._running: set[_StoredRun] = set()
+        self._by_due_time: list[tuple[float, int, _StoredRun]] = []
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()  # event loops in several threads may share a store
 
     async def commit(self, commit: Commit) -> None:
         await trio.lowlevel.checkpoint()
+        packed = pack(commit.entries)
         with self._lock:
             now = current_sources().now()
             if not self._allows(commit, now):
                 raise conflict(commit)
             run = self._runs[commit.run_id] if commit.position else self._create(commit, now)
-            run.entries += commit.entries
+            self._remove_from_indexes(run)
+            self._append(run, packed)
             run.owner, run.status = commit.owner, RunStatus(commit.status)
             run.updated_at, run.expires_at = now, now + (0 if commit.release else self.lease)
             run.wake_at, run.awaits, run.over = commit.wake_at, commit.awaits, commit.over
             if commit.over:
                 run.cancel_request = None
+            self._add_to_indexes(run)
 
     async def post(self, run_id: str, mail: Delivery | CancelRequest) -> bool:
         await trio.lowlevel.checkpoint()
         with self._lock:
             if (run := self._runs.get(check_text("run_id", run_id))) is None:
-                raise ValueError(f"this store has no run {run_id!r}")
-            if run.over:
-                raise RunConflictError(f"run {run_id!r} is over: it is {run.status}")
+                raise no_such_run(run_id)
+            if run.over or self._has_later_run(run):
+                raise run_is_over(run_id, run.status)
+            self._remove_from_indexes(run)
             if isinstance(mail, Delivery):
-                return run.deliveries.setdefault(mail.name, mail) is mail
-            run.cancel_request = run.cancel_request or mail
-            return run.cancel_request is mail
+                is_first = mail.name not in run.deliveries
+                run.deliveries.setdefault(mail.name, mail)
+            else:
+                is_first = run.cancel_request is None
+                run.cancel_request = run.cancel_request or mail
+            self._add_to_indexes(run)
+            return is_first
+
+    def _append(self, run: _StoredRun, packed: Packed) -> None:
+        for digest in [each for each in packed.blobs if each not in run.blobs]:
+            blob = self._blobs.setdefault(digest, _Blob(packed.blobs[digest]))
+            blob.holders += 1
+            run.blobs[digest] = blob.data
+        run.entries += packed.entries
+
+    def _add_to_indexes(self, run: _StoredRun) -> None:
+        if run.status == "running":
+            self._running.add(run)
+        if (due_at := run.due_at) is not None:
+            bisect.insort(self._by_due_time, (due_at, run.number, run))
+
+    def _remove_from_indexes(self, run: _StoredRun) -> None:
+        self._running.discard(run)
+        if (due_at := run.due_at) is not None:
+            del self._by_due_time[bisect.bisect_left(self._by_due_time, (due_at, run.number))]
+
+    def _has_later_run(self, run: _StoredRun) -> bool:
+        return run.conversation is not None and self._latest(run.conversation) is not run
 
     def _allows(self, commit: Commit, now: float) -> bool:
         run = self._runs.get(commit.run_id)
@@ -118,16 +178,16 @@ class MemoryStore(Store):
             return False
         if not commit.claim:
             return run.held(now) and run.owner == commit.owner
-        if run.conversation is not None and self._latest(run.conversation) is not run:
+        if self._has_later_run(run):
             return False
         return not run.held(now) or run.owner == commit.replaces
 
-    def _latest(self, conversation: str) -> _Kept | None:
+    def _latest(self, conversation: str) -> _StoredRun | None:
         runs = self._conversations.get(conversation)
         return runs[-1] if runs else None
 
-    def _create(self, commit: Commit, now: float) -> _Kept:
-        run = self._runs[commit.run_id] = _Kept(
+    def _create(self, commit: Commit, now: float) -> _StoredRun:
+        run = self._runs[commit.run_id] = _StoredRun(
             commit.run_id, next(self._numbers), commit.agent_id, commit.conversation,
             json.dumps(dict(commit.metadata or {})), labels(commit.metadata), now,
         )  # fmt: skip
@@ -143,10 +203,14 @@ class MemoryStore(Store):
             return None if run is None else run.journal(start)
 
     async def read_conversation(self, conversation: str) -> builtins.list[StoredJournal]:
+        return await self.read_history(conversation)
+
+    async def read_history(self, conversation: str, skip: int = 0) -> builtins.list[StoredJournal]:
         await trio.lowlevel.checkpoint()
         check_text("conversation", conversation)
+        check_count("skip", skip, least=0)
         with self._lock:
-            return [run.journal() for run in self._conversations.get(conversation, ())]
+            return [run.journal() for run in self._conversations.get(conversation, [])[skip:]]
 
     async def list(
         self,
@@ -165,11 +229,16 @@ class MemoryStore(Store):
         status = None if status is None else check_status(status)
         agent_id = None if agent_id is None else check_text("agent_id", agent_id)
         limit = None if limit is None else check_count("limit", limit, least=0)
+        conversation = None if conversation is None else check_text("conversation", conversation)
+        if updated_before is not None:
+            check_time("updated_before", updated_before)
+        due_by = None if due_by is None else check_time("due_by", due_by)
         wanted, now = labels(metadata), current_sources().now()
         with self._lock:
+            only_running = bool(orphaned) or status == "running"
             matches = (
                 run.summary(now)
-                for run in reversed(self._runs.values())
+                for run in self._candidates(conversation, due_by, only_running)
                 if (after is None or run.number < after.number)
                 and status in (None, run.status)
                 and agent_id in (None, run.agent_id)
@@ -181,12 +250,33 @@ class MemoryStore(Store):
             )
             return [*itertools.islice(matches, limit)]
 
+    def _candidates(
+        self, conversation: str | None, due_by: float | None, only_running: bool
+    ) -> Iterable[_StoredRun]:
+        """The runs that could match, newest first."""
+        if conversation is not None:
+            return reversed(self._conversations.get(conversation, []))
+        if due_by is not None:
+            count = bisect.bisect_left(self._by_due_time, (due_by, math.inf))
+            runs = {run for _, _, run in self._by_due_time[:count]}
+        elif only_running:
+            runs = self._running
+        else:
+            return reversed(self._runs.values())
+        return sorted(runs, key=lambda run: -run.number)
+
     async def delete(self, run_id: str) -> bool:
         await trio.lowlevel.checkpoint()
         with self._lock:
-            run = self._runs.pop(check_text("run_id", run_id), None)
-            if run is not None and run.conversation is not None:
+            if (run := self._runs.pop(check_text("run_id", run_id), None)) is None:
+                return False
+            self._remove_from_indexes(run)
+            for digest in run.blobs:
+                self._blobs[digest].holders -= 1
+                if not self._blobs[digest].holders:
+                    del self._blobs[digest]
+            if run.conversation is not None:
                 self._conversations[run.conversation].remove(run)
                 if not self._conversations[run.conversation]:
                     del self._conversations[run.conversation]
-            return run is not None
+            return True

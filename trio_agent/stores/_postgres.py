@@ -17,8 +17,9 @@ from ._tables import (
     batch_parameters,
     batch_table,
     check_format,
+    delivery_wakes_run,
+    migration,
     no_store,
-    schema,
 )
 
 try:
@@ -30,13 +31,43 @@ except ImportError as error:
         "a PostgreSQL store needs psycopg and its pool: pip install 'trio-agent[postgres]'"
     ) from error
 
+_TEXTS = "jsonb_array_elements_text(CAST({} AS jsonb))"
+_TRIGGERS = (
+    # The lock waits for whoever is adding or dropping another use of the blob. The tables are named
+    # with their schema, since a DELETE by hand may come from a session with any search_path.
+    """CREATE OR REPLACE FUNCTION trio_agent_drop_blob() RETURNS trigger LANGUAGE plpgsql
+    AS $$ BEGIN
+        EXECUTE format('SELECT FROM %I.trio_agent_blobs WHERE digest = $1 FOR UPDATE',
+            TG_TABLE_SCHEMA) USING old.digest;
+        EXECUTE format('DELETE FROM %1$I.trio_agent_blobs WHERE digest = $1
+            AND NOT EXISTS (SELECT FROM %1$I.trio_agent_blob_uses WHERE digest = $1)',
+            TG_TABLE_SCHEMA) USING old.digest;
+        RETURN NULL;
+    END $$""",
+    """CREATE TRIGGER trio_agent_drop_blob AFTER DELETE ON trio_agent_blob_uses
+    FOR EACH ROW EXECUTE FUNCTION trio_agent_drop_blob()""",
+    f"""CREATE OR REPLACE FUNCTION trio_agent_wake() RETURNS trigger LANGUAGE plpgsql
+    SET enable_seqscan = off SET jit = off
+    AS $$ BEGIN {delivery_wakes_run(_TEXTS)}; RETURN NULL; END $$""",
+    """CREATE TRIGGER trio_agent_wake AFTER INSERT ON trio_agent_deliveries
+    FOR EACH ROW EXECUTE FUNCTION trio_agent_wake()""",
+    # Deliveries and requests to cancel must be on disk when they return, as commits are.
+    """CREATE OR REPLACE FUNCTION trio_agent_sync() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        IF current_setting('synchronous_commit') = 'off' THEN SET LOCAL synchronous_commit = on;
+        END IF;
+        RETURN NULL;
+    END $$""",
+    """CREATE TRIGGER trio_agent_sync AFTER UPDATE OF due_at ON trio_agent_runs
+    FOR EACH STATEMENT EXECUTE FUNCTION trio_agent_sync()""",
+)
 _DIALECT = Dialect(
     serial="BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
     blob="BYTEA",
     now="(SELECT date_part('epoch', clock_timestamp()))",
-    elements="jsonb_array_elements({})",
+    elements="jsonb_array_elements(CAST({} AS jsonb))",
     element="value ->> {}",
-    texts="jsonb_array_elements_text(CAST({} AS jsonb))",
+    texts=_TEXTS,
+    triggers=_TRIGGERS,
 )
 _PARAMETER = re.compile(r":(\w+)")
 _SETUP_LOCK = int.from_bytes(b"trioagnt")
@@ -71,6 +102,7 @@ _DEFINITION = _PARAMETER.sub(
                 UPDATE trio_agent_runs SET stamp = stamp WHERE id = _one.after_id;
             END IF;
             IF _allowed THEN {_SQL.write};
+                IF _one.blobs IS NOT NULL THEN {_SQL.write_blobs}; {_SQL.use_blobs}; END IF;
             ELSE RETURN QUERY {_SQL.refused};
             END IF;
         END LOOP;
@@ -80,11 +112,12 @@ _DEFINITION = _PARAMETER.sub(
 _FUNCTION = f"trio_agent_commit_{digest(_DEFINITION)[:8]}"
 _CALL = f"SELECT {_FUNCTION}({', '.join(f'CAST(:{n} AS {k})' for n, k in _ARGUMENTS.items())})"
 
-# Both by SQLSTATE, or the start of one.
-_PASSING = ("08", "40", "55P03", "57", "25006", "53300")
+# Both are keyed by SQLSTATE, or the start of one. 23503 means that a blob or a run was deleted
+# just as a row came to refer to it, which the next attempt will see.
+_PASSING = ("08", "23503", "40", "55P03", "57", "25006", "53300")
 _ADVICE = {
     "53100": "free some disk space on the server, then try again",
-    "42501": "grant this role the right to use the trio_agent tables, and to create them at first",
+    "42501": "let this role use the trio_agent tables. Creating or upgrading them needs their owner",
     "3F000": "create a schema on this role's search_path, and let the role create tables in it",
 }
 
@@ -173,13 +206,14 @@ def _create_what_is_missing(connection: psycopg.Connection[Any], may_create: boo
             EXISTS (SELECT FROM pg_proc WHERE proname = %s AND pg_function_is_visible(oid))""",
         [_FUNCTION],
     ).fetchall()[0]
+    version = 0
     if tables:
-        for (version,) in connection.execute("SELECT version FROM trio_agent_format"):
-            check_format(version, "this PostgreSQL database")
-    elif may_create:
-        connection.execute("; ".join(schema(_DIALECT)))
-    else:
+        [(found,)] = connection.execute("SELECT max(version) FROM trio_agent_format")
+        version = check_format(found, "this PostgreSQL database")
+    elif not may_create:
         raise no_store("this PostgreSQL database")
+    if statements := migration(_DIALECT, version):
+        connection.execute("; ".join(statements))
     if not function:
         connection.execute(f"CREATE FUNCTION {_FUNCTION}{_DEFINITION}")
 

@@ -8,8 +8,8 @@ from typing import Any
 import trio
 
 from .._core.commits import RunSummary
+from .._core.conversations import open_run
 from .._core.errors import RunConflictError, StoreError
-from .._core.loading import open_run
 from .._core.model import ModelClient
 from .._core.store import Store
 from .._engine.agent import Agent

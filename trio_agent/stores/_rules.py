@@ -47,6 +47,24 @@ def digest(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
+def no_such_run(run_id: str) -> ValueError:
+    return ValueError(f"this store has no run {run_id!r}")
+
+
+def run_is_over(run_id: str, status: str) -> RunConflictError:
+    ended = status in ("completed", "cancelled")
+    why = f"it is {status}" if ended else "its conversation has continued without it"
+    return RunConflictError(f"run {run_id!r} is over: {why}")
+
+
+def check_time(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be seconds since the epoch, not {type(value).__name__}")
+    if math.isnan(value):
+        raise ValueError(f"{name} must be seconds since the epoch, not NaN")
+    return float(value)
+
+
 def conflict(commit: Commit) -> RunConflictError:
     """The error for a commit that was refused."""
     if commit.position == 0:

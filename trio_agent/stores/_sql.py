@@ -1,24 +1,24 @@
 """The store on any SQL database: one thread commits in groups, and a few more read."""
 
 import builtins
+import collections
 import itertools
 import json
-import operator
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import trio
 
-from .._core.commits import Commit, RunSummary, StoredJournal
+from .._core.commits import CancelRequest, Commit, Delivery, RunSummary, StoredJournal
 from .._core.errors import StoreError
 from .._core.run import RunStatus
 from .._core.sources import current_sources
 from .._core.store import Store
 from .._tools.checks import check_count
-from ._rules import check_status, check_text, conflict, labels
-from ._tables import SEPARATOR, Dialect, Row, held, key
+from ._rules import check_status, check_text, check_time, conflict, labels, no_such_run, run_is_over
+from ._tables import HAS_LATER_RUN, SEPARATOR, Dialect, Row, held, key
 from ._threads import Job, Workers, finish
 
 READERS = 3
@@ -27,6 +27,19 @@ _BATCH_BYTES = 8 << 20
 _PAGE = 1000  # rows that one query of `list` fetches, so that none takes long
 _RETRY_PAUSE = 0.005
 _CLOSE_PATIENCE = 2.0
+
+_IS_OVER = f"""(coalesce(r.is_over = 1, r.status IN ('completed', 'cancelled'))
+    OR {HAS_LATER_RUN})"""
+_DELIVER = f"""
+    INSERT INTO trio_agent_deliveries (run, name, about, stamp, delivered_at, data)
+    SELECT r.number, :name, :about, :stamp, :at, :data FROM trio_agent_runs AS r
+    WHERE r.id = :id AND NOT {_IS_OVER} ON CONFLICT DO NOTHING RETURNING 1"""
+_DELIVERY_IS_OURS = """(SELECT stamp = :stamp FROM trio_agent_deliveries
+    WHERE run = r.number AND name = :name)"""
+_REQUEST_CANCEL = f"""
+    UPDATE trio_agent_runs AS r SET cancel_request = :request, due_at = 0
+    WHERE r.id = :id AND r.cancel_request IS NULL AND NOT {_IS_OVER} RETURNING 1"""
+_REQUEST_IS_OURS = "r.cancel_request = :request"
 
 
 class Unavailable(Exception):
@@ -39,7 +52,7 @@ class Database(Protocol):
     dialect: Dialect
 
     def prepare(self) -> None:
-        """Connect, and create the tables or check their format."""
+        """Connect, and create or migrate the tables."""
 
     def query(self, statement: str, parameters: Mapping[str, Any]) -> list[Any]:
         """Run one statement, with `:name` parameters, as a transaction."""
@@ -84,7 +97,7 @@ class SqlStore(Store):
             raise conflict(commit)
 
     def _write(self, jobs: builtins.list[Job]) -> None:
-        stamp = int.from_bytes(os.urandom(8), signed=True)  # the same for every attempt
+        stamp = _new_stamp()  # the same for every attempt
 
         def attempt(jobs: list[Job]) -> None:
             rows, self._writing = [job.request for job in jobs], jobs
@@ -114,26 +127,69 @@ class SqlStore(Store):
 
     async def read(self, run_id: str, start: int = 0) -> StoredJournal | None:
         check_count("start", start, least=0)
-        found = await self._journals("id", check_text("run_id", run_id), start)
+        found = await self._journals("r.id = :id", start, id=key(check_text("run_id", run_id)))
         return found[0] if found else None
 
     async def read_conversation(self, conversation: str) -> builtins.list[StoredJournal]:
-        return await self._journals("conversation", check_text("conversation", conversation), 0)
+        name = key(check_text("conversation", conversation))
+        return await self._journals("r.conversation = :name", name=name)
 
-    async def _journals(self, column: str, value: str, start: int) -> builtins.list[StoredJournal]:
-        # A row for each commit, and one for the run, whose negated length puts it first. They are
-        # sorted here: a database sends nothing until it has sorted all, on disk if that is large.
+    async def read_history(self, conversation: str, skip: int = 0) -> builtins.list[StoredJournal]:
+        runs = """r.conversation = :name AND r.turn >= (SELECT turn FROM trio_agent_runs
+            WHERE conversation = :name ORDER BY turn LIMIT 1 OFFSET :skip)"""
+        name = key(check_text("conversation", conversation))
+        check_count("skip", skip, least=0)
+        return await self._journals(runs, details=False, name=name, skip=skip)
+
+    async def _journals(
+        self, runs: str, start: int = 0, details: bool = True, **parameters: Any
+    ) -> builtins.list[StoredJournal]:
+        """The journals of the runs `r` that meet the condition `runs`, in the order of turns."""
+        # One statement, so that all of it sees the same moment. The rows are sorted here, because a
+        # database sends nothing until it has sorted them all, on disk if they are large.
         rows = await self._query(
-            f"""SELECT r.turn, j.length, j.entries, NULL, NULL
-            FROM trio_agent_runs AS r JOIN trio_agent_journal AS j ON j.run = r.number
-            WHERE r.{column} = :{column} AND j.length > :start
-            UNION ALL SELECT turn, -length, NULL, {held(self._database.dialect, "r")}, about
-            FROM trio_agent_runs AS r WHERE {column} = :{column}""",
-            **{column: key(value)},
+            f"""WITH r AS MATERIALIZED (
+                SELECT number, turn, length, about, cancel_request,
+                    CASE WHEN {held(self._database.dialect, "r")} THEN 1 ELSE 0 END AS held
+                FROM trio_agent_runs AS r WHERE {runs})
+            SELECT 'delivery', r.turn, d.delivered_at, d.about, d.data, '', 0
+                FROM r CROSS JOIN trio_agent_deliveries AS d WHERE d.run = r.number
+            UNION ALL SELECT 'run', turn, length, about, NULL, cancel_request, held FROM r
+            UNION ALL SELECT 'commit', r.turn, j.length, NULL, j.entries, NULL, NULL
+                FROM r CROSS JOIN trio_agent_journal AS j
+                WHERE j.run = r.number AND j.length > :start
+            UNION ALL SELECT 'blob', 0, 0, digest, data, NULL, NULL FROM trio_agent_blobs
+                WHERE digest IN (
+                    SELECT u.digest FROM r CROSS JOIN trio_agent_blob_uses AS u
+                    WHERE u.run = r.number AND u.length > :start AND u.essential >= :essential)""",
             start=start,
+            essential=int(not details),
+            **parameters,
         )
-        runs = itertools.groupby(sorted(rows), operator.itemgetter(0))
-        return [_journal(run, start) for _, run in runs]
+        return _journals_from(rows, start)
+
+    async def post(self, run_id: str, mail: Delivery | CancelRequest) -> bool:
+        values: dict[str, Any] = {"id": key(check_text("run_id", run_id)), "stamp": _new_stamp()}
+        if isinstance(mail, Delivery):
+            statement, is_ours = _DELIVER, _DELIVERY_IS_OURS
+            values |= {"name": key(mail.name), "about": json.dumps(mail.name)}
+            values |= {"at": float(mail.at), "data": mail.value}
+        else:
+            statement, is_ours = _REQUEST_CANCEL, _REQUEST_IS_OURS
+            values["request"] = json.dumps([mail.reason, values["stamp"]])
+        why_not = f"SELECT status, {_IS_OVER}, {is_ours} FROM trio_agent_runs AS r WHERE id = :id"
+        # This repeats only if the run changes between the two statements.
+        while not await self._query(statement, **values):
+            if not (rows := await self._query(why_not, **values)):
+                raise no_such_run(run_id)
+            [(status, is_over, ours)] = rows
+            if ours:  # an earlier attempt was applied, and its answer was lost
+                break
+            if is_over:
+                raise run_is_over(run_id, status)
+            if ours is not None:
+                return False
+        return True
 
     async def list(
         self,
@@ -149,7 +205,8 @@ class SqlStore(Store):
         after: RunSummary | None = None,
     ) -> builtins.list[RunSummary]:
         orphan = f"(r.status = 'running' AND r.expires_at <= {self._database.dialect.now})"
-        tables, order, tests, values = "trio_agent_runs AS r", "r.number", [], {}
+        tables, order, tests = "trio_agent_runs AS r", "r.number", []
+        values: dict[str, Any] = {}
         if status is not None:
             tests.append("r.status = :status")
             values["status"] = check_status(status).value
@@ -158,6 +215,17 @@ class SqlStore(Store):
             values["agent"] = key(check_text("agent_id", agent_id))
         if orphaned is not None:
             tests.append(orphan if orphaned else f"NOT {orphan}")
+        if conversation is not None:
+            tests.append("r.conversation = :conversation")
+            values["conversation"] = key(check_text("conversation", conversation))
+        if updated_before is not None:
+            tests.append("r.updated_at < :updated_before")
+            values["updated_before"] = check_time("updated_before", updated_before)
+        if due_by is not None:
+            # The lower bound makes a planner that has no statistics expect few rows.
+            tests.append("r.due_at BETWEEN -1e308 AND :due_by")
+            tests.append(f"NOT {held(self._database.dialect, 'r')}")
+            values["due_by"] = check_time("due_by", due_by)
         for index, label in enumerate(labels(metadata)):
             values[f"label{index}"] = label
             if index == 0:
@@ -168,9 +236,11 @@ class SqlStore(Store):
                     "EXISTS (SELECT 1 FROM trio_agent_labels "
                     f"WHERE run = {order} AND label = :label{index})"
                 )
+        if due_by is not None or conversation is not None:
+            order += " + 0"  # so that the filter's own index is used, and not that of the order
         statement = f"""
-            SELECT r.about, r.status, r.created_at, r.updated_at, {orphan}, r.number FROM {tables}
-            WHERE {" AND ".join([*tests, f"{order} < :before"])}
+            SELECT r.about, r.status, r.created_at, r.updated_at, {orphan}, r.number, r.due_at
+            FROM {tables} WHERE {" AND ".join([*tests, f"{order} < :before"])}
             ORDER BY {order} DESC LIMIT :page"""
         limit = None if limit is None else check_count("limit", limit, least=0)
         before = 2**63 - 1 if after is None else after.number
@@ -183,12 +253,13 @@ class SqlStore(Store):
                 return found
             before = found[-1].number
 
-    async def post(self, run_id: str, mail: Any) -> bool:
-        raise NotImplementedError
-
     async def delete(self, run_id: str) -> bool:
         statement = "DELETE FROM trio_agent_runs WHERE id = :id RETURNING number"
         return bool(await self._query(statement, id=key(check_text("run_id", run_id))))
+
+
+def _new_stamp() -> int:
+    return int.from_bytes(os.urandom(8), signed=True)
 
 
 def _count_batch(waiting: Sequence[Job]) -> int:
@@ -196,7 +267,7 @@ def _count_batch(waiting: Sequence[Job]) -> int:
     runs: set[str] = set()
     size = 0
     for job in itertools.islice(waiting, _BATCH_COMMITS):
-        size += len(job.request.entries)
+        size += len(job.request.data)
         if runs and (job.request.id in runs or size > _BATCH_BYTES):
             break
         runs.add(job.request.id)
@@ -226,24 +297,49 @@ def _persist(attempt: Callable[[list[Job]], None], jobs: list[Job]) -> None:
             time.sleep(_RETRY_PAUSE)
 
 
-def _journal(rows: Iterable[Any], start: int) -> StoredJournal:
-    (_, negated, _, is_held, about), *commits = rows
-    run_id, length = json.loads(about)[0], -negated
+def _journals_from(rows: list[Any], start: int) -> list[StoredJournal]:
+    groups: dict[tuple[str, int], list[Any]] = collections.defaultdict(list)
+    for row in rows:
+        groups[row[0], row[1]].append(row[2:])
+    blobs = {digest: data for _, digest, data, _, _ in groups["blob", 0]}
+    journals = []
+    for turn in sorted(turn for kind, turn in groups if kind == "run"):
+        [(length, about, _, request, is_held)] = groups["run", turn]
+        run_id = json.loads(about)[0]
+        entries = _entries_from(run_id, sorted(groups["commit", turn]), start, int(length))
+        deliveries = [
+            Delivery(json.loads(name), data, at)
+            for at, name, data, _, _ in sorted(groups["delivery", turn])
+        ]
+        cancel = None if request is None else CancelRequest(json.loads(request)[0])
+        journals.append(
+            StoredJournal(run_id, entries, bool(is_held), tuple(deliveries), cancel, blobs)
+        )
+    return journals
+
+
+def _entries_from(run_id: str, commits: list[Any], start: int, length: int) -> list[bytes]:
     entries = [entry for row in commits for entry in row[2].split(SEPARATOR)]
     wanted = max(length - start, 0)
-    if len(entries) < wanted or (commits and commits[-1][1] != length):
+    if len(entries) < wanted or (commits and commits[-1][0] != length):
         raise StoreError(
             f"run {run_id!r} is damaged: its rows in trio_agent_journal do not add up. "
             "Restore them from a backup, or delete the run"
         )
-    return StoredJournal(run_id, entries[len(entries) - wanted :], bool(is_held))
+    return entries[len(entries) - wanted :]
 
 
 def _summary(
-    about: str, status: str, created_at: float, updated_at: float, orphaned: int, number: int
+    about: str,
+    status: str,
+    created_at: float,
+    updated_at: float,
+    orphaned: int,
+    number: int,
+    due_at: float | None,
 ) -> RunSummary:
     run_id, agent_id, conversation, metadata = json.loads(about)
     return RunSummary(
         run_id, agent_id, RunStatus(status), metadata, conversation,
-        created_at, updated_at, bool(orphaned), number,
+        created_at, updated_at, bool(orphaned), number, due_at,
     )  # fmt: skip

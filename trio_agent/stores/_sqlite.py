@@ -10,14 +10,16 @@ from typing import Any
 from .._core.errors import StoreError
 from ._sql import Unavailable
 from ._tables import (
+    FORMAT,
     Dialect,
     Row,
     Statements,
     batch_parameters,
     batch_table,
     check_format,
+    delivery_wakes_run,
+    migration,
     no_store,
-    schema,
 )
 
 # SQLite's own waits for a lock grow longer and longer, which starves the process that came first.
@@ -25,12 +27,24 @@ from ._tables import (
 _BUSY_TIMEOUT = 0.03
 _OLDEST = (3, 35)
 
-# SQLite ignores ON DELETE CASCADE unless each connection asks for it, and gives the number of a
-# deleted run to the next. Without this, that run would inherit the journal of one deleted by hand.
-_CASCADE = """CREATE TRIGGER IF NOT EXISTS trio_agent_cascade AFTER DELETE ON trio_agent_runs BEGIN
-    DELETE FROM trio_agent_journal WHERE run = old.number;
-    DELETE FROM trio_agent_labels WHERE run = old.number;
-END"""
+_TRIGGERS = (
+    # SQLite ignores ON DELETE CASCADE unless each connection asks for it, and gives the number of a
+    # deleted run to the next. Without this, that run would inherit the rows of one deleted by hand.
+    "DROP TRIGGER IF EXISTS trio_agent_cascade",
+    """CREATE TRIGGER trio_agent_cascade AFTER DELETE ON trio_agent_runs BEGIN
+        DELETE FROM trio_agent_journal WHERE run = old.number;
+        DELETE FROM trio_agent_labels WHERE run = old.number;
+        DELETE FROM trio_agent_deliveries WHERE run = old.number;
+        DELETE FROM trio_agent_blob_uses WHERE run = old.number;
+    END""",
+    """CREATE TRIGGER trio_agent_drop_blob AFTER DELETE ON trio_agent_blob_uses BEGIN
+        DELETE FROM trio_agent_blobs WHERE digest = old.digest
+            AND NOT EXISTS (SELECT 1 FROM trio_agent_blob_uses WHERE digest = old.digest);
+    END""",
+    f"""CREATE TRIGGER trio_agent_wake AFTER INSERT ON trio_agent_deliveries BEGIN
+        {delivery_wakes_run("json_each({})")};
+    END""",
+)
 
 _ADVICE = {
     sqlite3.SQLITE_FULL: "free some disk space, then try again",
@@ -50,6 +64,7 @@ class Sqlite:
         elements="json_each({})",
         element="json_extract(value, '$[{}]')",
         texts="json_each({})",
+        triggers=_TRIGGERS,
     )
 
     def __init__(self, path: str, create: bool) -> None:
@@ -67,25 +82,22 @@ class Sqlite:
         if not (self._create or os.path.exists(self._path)):
             raise no_store(self._name)
         with self._connection() as connection:
-            ready = self._has_tables(connection)
-            if not (self._create or ready):
+            version = self._version(connection)
+            if not (self._create or version):
                 raise no_store(self._name)
             connection.execute("PRAGMA journal_mode = WAL").fetchall()
-            if not ready:
+            if version < FORMAT:
                 with connection:
                     connection.execute("BEGIN IMMEDIATE")
-                    if not self._has_tables(connection):
-                        for statement in schema(self.dialect):
-                            connection.execute(statement)
-            if self._create:
-                connection.execute(_CASCADE)
+                    # Another process may have migrated it while this one waited for the lock.
+                    for statement in migration(self.dialect, self._version(connection)):
+                        connection.execute(statement)
 
-    def _has_tables(self, connection: sqlite3.Connection) -> bool:
+    def _version(self, connection: sqlite3.Connection) -> int:
         if not connection.execute("PRAGMA table_info(trio_agent_format)").fetchall():
-            return False
-        for (version,) in connection.execute("SELECT version FROM trio_agent_format").fetchall():
-            check_format(version, self._name)
-        return True
+            return 0
+        [(version,)] = connection.execute("SELECT max(version) FROM trio_agent_format").fetchall()
+        return check_format(version, self._name)
 
     def query(self, statement: str, parameters: Mapping[str, Any]) -> list[Any]:
         with self._connection() as connection:
@@ -104,6 +116,9 @@ class Sqlite:
                 allowed += connection.execute(sql.create, values).rowcount
                 connection.execute(sql.label, values)
             connection.execute(sql.write, values)
+            if any(row.has_blobs for row in rows):
+                connection.execute(sql.write_blobs, values)
+                connection.execute(sql.use_blobs, values)
             if allowed == len(rows):
                 return []
             return connection.execute(sql.refused, values).fetchall()

@@ -67,6 +67,8 @@ def real_time() -> AbstractContextManager[None]:
 
 
 class _SeededSources(Sources, trio.abc.Instrument):
+    is_virtual = True
+
     def __init__(self, clock: "MockClock", seed: int) -> None:
         super().__init__()
         self._clock = clock

@@ -11,7 +11,7 @@ import attrs
 import trio
 import trio.testing
 
-from .._core.commits import Commit, StoredJournal
+from .._core.commits import CancelRequest, Commit, Delivery, StoredJournal
 from .._core.errors import RunConflictError
 from .._core.run import RunStatus
 from .._core.store import Store
@@ -27,11 +27,16 @@ _AWKWARD_TEXTS = (
 async def check_store(
     open_store: Callable[[float], Store | AbstractAsyncContextManager[Store]],
 ) -> None:
-    """Check that a store keeps the protocol. It takes a few seconds, on a real clock.
+    """Check that a store follows the protocol. It takes a few seconds, on a real clock.
 
-    `open_store(lease)` gives the store, or an `async with` for it, with that lease in seconds.
-    The store need not be empty: the checks use random ids, and delete their runs unless they
-    are cancelled. Raises one `AssertionError` that names every check that failed.
+    The store need not be empty: the checks use random ids, and delete their runs unless they are
+    cancelled.
+
+    Args:
+        open_store: Given a lease in seconds, returns the store or an `async with` that opens it.
+
+    Raises:
+        AssertionError: Names every check that failed.
     """
     failures: list[tuple[str, Exception]] = []
     for lease, checks in _CHECKS.items():
@@ -98,7 +103,7 @@ class _Probe:
 
     async def entries(self, run: str, start: int = 0) -> list[bytes] | None:
         stored = await self.read(run, start)
-        return None if stored is None else list(stored.entries)
+        return None if stored is None else stored.whole_entries()
 
     async def held(self, run: str) -> bool:
         stored = await self.read(run)
@@ -114,6 +119,16 @@ class _Probe:
         filters.setdefault("agent_id", self.prefix)
         found = await self.store.list(**filters)
         return [summary.id.removeprefix(self.prefix) for summary in found]
+
+    async def deliver(self, run: str, name: str, at: float = 5, value: bytes = b"1") -> bool:
+        return await self.store.post(self.prefix + run, Delivery(name, value, at))
+
+    async def request_cancel(self, run: str, reason: str | None = None) -> bool:
+        return await self.store.post(self.prefix + run, CancelRequest(reason))
+
+    async def due(self, by: float = 1e12) -> dict[str, float | None]:
+        found = await self.store.list(agent_id=self.prefix, due_by=by)
+        return {summary.id.removeprefix(self.prefix): summary.due_at for summary in found}
 
     async def conversation(self, name: str) -> list[tuple[str, int]]:
         found = await self.store.read_conversation(self.prefix + name)
@@ -275,11 +290,122 @@ async def _names_and_metadata_hold_any_text(p: _Probe) -> None:
         _expect(await p.entries(text), _entries(0, 1), "the entries")
 
 
+async def _large_values_outlive_the_other_runs_that_had_them(p: _Probe) -> None:
+    entries = [b'{"type":"state","state":"%b"}' % os.urandom(5000).hex().encode()]
+    for run in "ab":
+        await p.store.commit(attrs.evolve(p.commit(run), entries=entries))
+    await p.store.commit(attrs.evolve(p.commit("b", 1), entries=entries))
+    await p.store.delete(p.prefix + "a")
+    _expect(await p.entries("b"), entries * 2, "the entries")
+    _expect(await p.entries("b", 1), entries, "the entries from position 1")
+
+
+async def _a_conversation_is_listed_and_read_from_any_run(p: _Probe) -> None:
+    await p.accepts("other", conversation="other")
+    await p.accepts("0", status="completed", conversation="c")
+    for n in range(1, 4):
+        await p.accepts(str(n), status="completed", conversation="c", after=(str(n - 1), 1))
+    await p.store.delete(p.prefix + "1")
+    _expect(await p.listed(conversation=p.prefix + "c"), list("320"), "the list")
+    for skip in range(5):
+        found = [each.run_id[-1] for each in await p.store.read_history(p.prefix + "c", skip)]
+        _expect(found, list("023")[skip:], f"the history without {skip} runs")
+
+
+async def _runs_are_listed_by_their_last_commit(p: _Probe) -> None:
+    await p.accepts("a")
+    await p.accepts("b")
+    await trio.sleep(0.02)
+    await p.accepts("a", 1)
+    _, row = await p.store.list(agent_id=p.prefix)
+    _expect(await p.listed(updated_before=row.updated_at), ["b"], "the older runs")
+
+
+async def _a_released_run_is_orphaned_at_once(p: _Probe) -> None:
+    await p.accepts("a")
+    await p.accepts("a", 1, release=True)
+    _expect(await p.listed(orphaned=True), ["a"], "the orphans")
+    await p.accepts("a", 2, owner="second", claim=True)
+
+
+async def _the_first_delivery_of_a_name_stands(p: _Probe) -> None:
+    await p.accepts("a")
+    for name in _AWKWARD_TEXTS:
+        posted = [await p.deliver("a", name, 1.5, value) for value in (b'"\xc3\xa9"', b"2")]
+        _expect(posted, [True, False], "delivering twice")
+    await p.accepts("a", 1)
+    stored = await p.read("a", 2)
+    expected = {Delivery(name, b'"\xc3\xa9"', 1.5) for name in _AWKWARD_TEXTS}
+    _expect(stored and set(stored.deliveries), expected, "the deliveries")
+    await p.store.delete(p.prefix + "a")
+    await p.accepts("a")
+    stored = await p.read("a")
+    _expect(stored and list(stored.deliveries), [], "the deliveries of a new run with that id")
+
+
+async def _a_run_that_is_missing_or_over_takes_no_mail(p: _Probe) -> None:
+    await p.accepts("over", status="completed", over=True)
+    await p.accepts("followed", status="failed", conversation="c")
+    await p.accepts("next", conversation="c", after=("followed", 1))
+    cases = {"none": ValueError, "over": RunConflictError, "followed": RunConflictError}
+    for run, error in cases.items():
+        for mail in Delivery("x", b"1", 1), CancelRequest(None):
+            with contextlib.suppress(error):
+                await p.store.post(p.prefix + run, mail)
+                raise AssertionError(f"run {run!r} took {mail} without a {error.__name__}")
+    _expect(await p.due(), {}, "the due runs")
+
+
+async def _a_run_is_due_at_its_deadline_or_with_a_delivery_that_it_awaits(p: _Probe) -> None:
+    await p.accepts("timer", status="waiting", wake_at=1_800_000_000.25)
+    await p.accepts("late", status="waiting", wake_at=100, awaits=["x", "y"])
+    await p.accepts("early")
+    await p.deliver("early", "x", 7)
+    await p.deliver("late", "unawaited", 1)
+    _expect(await p.due(99), {}, "the runs that are due too soon")
+    _expect(await p.due(100), {"late": 100}, "the runs that are due at a deadline")
+    await p.accepts("early", 1, status="waiting", awaits=["x"])
+    await p.deliver("late", "y", 50)
+    await p.deliver("late", "x", 60)
+    _expect(await p.due(), {"early": 7, "late": 50, "timer": 1_800_000_000.25}, "the due runs")
+    await p.accepts("late", 1, claim=True)
+    await p.accepts("late", 2, status="waiting", awaits=["z"])
+    await p.store.delete(p.prefix + "timer")
+    _expect(await p.due(), {"early": 7}, "the runs that are still due")
+
+
+async def _a_request_to_cancel_stands_until_the_run_is_over(p: _Probe) -> None:
+    await p.accepts("a")
+    posted = [await p.request_cancel("a", reason) for reason in ("\u00e9\0", "second")]
+    _expect(posted, [True, False], "asking twice")
+    _expect(await p.due(), {}, "the due runs, while the run is held")
+    await p.accepts("a", 1, status="failed")
+    stored = await p.read("a")
+    _expect(stored and stored.cancel_request, CancelRequest("\u00e9\0"), "the request")
+    _expect(await p.due(0), {"a": 0}, "the due runs")
+    await p.accepts("a", 2, status="cancelled", claim=True, over=True)
+    stored = await p.read("a")
+    _expect(stored and stored.cancel_request, None, "the request, once the run is over")
+    _expect(await p.due(), {}, "the due runs, once the run is over")
+
+
+async def _mail_that_races_with_a_pause_makes_the_run_due(p: _Probe) -> None:
+    runs = [str(n) for n in range(20)]
+    await p.race(*map(p.commit, runs))
+    for n, run in enumerate(runs):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(p.store.commit, p.commit(run, 1, status="waiting", awaits=["x"]))
+            nursery.start_soon(p.deliver if n % 4 else p.request_cancel, run, "x")
+    _expect(set(await p.due()), set(runs), "the due runs")
+
+
 async def _every_method_is_a_checkpoint(p: _Probe) -> None:
     store, name = p.store, p.prefix + "a"
     calls: list[Callable[[], Awaitable[object]]] = [
         lambda: p.accepts("a"),
         lambda: store.read(name),
+        lambda: p.deliver("a", "x"),
+        lambda: store.read_history(name),
         lambda: store.read_conversation(name),
         lambda: store.list(limit=0),
         lambda: store.delete(name),
@@ -342,6 +468,15 @@ _CHECKS = {
         _listing_hides_no_run_by_default,
         _metadata_matches_by_equal_json_values,
         _names_and_metadata_hold_any_text,
+        _large_values_outlive_the_other_runs_that_had_them,
+        _a_conversation_is_listed_and_read_from_any_run,
+        _runs_are_listed_by_their_last_commit,
+        _a_released_run_is_orphaned_at_once,
+        _the_first_delivery_of_a_name_stands,
+        _a_run_that_is_missing_or_over_takes_no_mail,
+        _a_run_is_due_at_its_deadline_or_with_a_delivery_that_it_awaits,
+        _a_request_to_cancel_stands_until_the_run_is_over,
+        _mail_that_races_with_a_pause_makes_the_run_due,
         _every_method_is_a_checkpoint,
     ),
     _SHORT_LEASE: (
