@@ -24,7 +24,7 @@ def annotations(path):
     classes = [node for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef)]
     return {
         cls.name: {
-            node.target.id: ast.unparse(node.annotation)
+            node.target.id: ast.unparse(node.annotation).replace("Deps_contra", "Deps")
             for node in cls.body
             if isinstance(node, ast.AnnAssign)
         }
@@ -42,10 +42,10 @@ def wanted():
 def main():
     module = ast.parse((ENGINE / "options.py").read_text())
     lines = [HEADER, *(ast.unparse(n) for n in module.body if isinstance(n, ast.ImportFrom))]
-    lines.append("from .options import Limits, Options, OutputValidator, PerTurn, RetryPolicy")
+    lines.append("from .options import Handoffs, Limits, OutputValidator, PerTurn, RetryPolicy")
     for (name, fields), base, doc in zip(
         wanted().items(),
-        ("TypedDict", "CommonOptions"),
+        ("TypedDict, Generic[Deps]", "CommonOptions[Deps]"),
         ("The options that do not decide the type of the output.", "Every option of an `Agent`."),
         strict=True,
     ):

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.typing
 @pytest.mark.parametrize(
     "command",
     [
-        ["mypy", "--strict", HERE / "application.py"],
+        ["mypy", "--strict", HERE / "application.py", HERE / "deps.py"],
         ["pyright", "--project", HERE, "--pythonpath", sys.executable],
     ],
     ids=["mypy", "pyright"],

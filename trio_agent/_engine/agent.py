@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, Unpack, overload
 import attrs
 import trio
 from msgspec import UNSET
+from typing_extensions import TypeForm
 
 from .._core.copies import copy_json
 from .._core.errors import ToolError
@@ -20,6 +21,7 @@ from .._core.store import Store, check_name, use_store
 from .._schema.schema import Invalid
 from .._tools.callbacks import show_options
 from .._tools.checks import check_options, check_type
+from .._tools.context import Deps, Deps_contra
 from .._tools.definition import SubAgentOptions, Tool, new_tool
 from .answer import invalid_answer, parse_output
 from .control import OnCancel
@@ -37,8 +39,8 @@ T = TypeVar("T")
 _OUTPUT_OPTIONS = ("parse_output", "output_schema", "validate_output")
 
 
-class _EveryRunOptions(AgentOptions, total=False):
-    deps: Any
+class _EveryRunOptions(AgentOptions[Deps], total=False):
+    deps: Deps
     """Live objects for tools and callbacks. They are never stored."""
     store: Store | None
     """Where the run is saved."""
@@ -48,7 +50,7 @@ class _EveryRunOptions(AgentOptions, total=False):
     """What a cancellation of the code around the run means."""
 
 
-class RunOptions(_EveryRunOptions, total=False):
+class RunOptions(_EveryRunOptions[Deps], total=False):
     """The keyword arguments of `run` and `stream`. Any option of `Agent` can be given too."""
 
     state: Any
@@ -67,7 +69,7 @@ class RunOptions(_EveryRunOptions, total=False):
     """Start with the agent that the conversation was last handed to."""
 
 
-class ContinueOptions(_EveryRunOptions, total=False):
+class ContinueOptions(_EveryRunOptions[Deps], total=False):
     """The keyword arguments of `continue_run` and `continue_stream`."""
 
     approvals: Iterable[str] | None
@@ -86,18 +88,24 @@ class ContinueOptions(_EveryRunOptions, total=False):
     """Who decided."""
 
 
-class Agent(Options, Generic[Output_co]):
+class Agent(Options[Deps_contra], Generic[Output_co, Deps_contra]):
     """Instructions, tools and limits. Make one with `create_agent`.
 
     It is frozen, and safe to share between concurrent runs. Its options can be read as
     attributes, and `attrs.evolve` gives a changed copy.
+
+    Its type is `Agent[Output, Deps]`. With `Agent[Output]`, `deps` is not checked.
     """
 
     __slots__ = ()
 
     @trio.lowlevel.enable_ki_protection
     async def run(
-        self, input: object = None, *, client: ModelClient, **options: Unpack[RunOptions]
+        self,
+        input: object = None,
+        *,
+        client: ModelClient,
+        **options: Unpack[RunOptions[Deps_contra]],
     ) -> Run[Output_co]:
         """Run until there is an answer, a pause or a stop.
 
@@ -122,7 +130,7 @@ class Agent(Options, Generic[Output_co]):
         input: object = None,
         *,
         client: ModelClient | AbstractAsyncContextManager[ModelClient],
-        **options: Unpack[RunOptions],
+        **options: Unpack[RunOptions[Deps_contra]],
     ) -> Run[Output_co]:
         """`run`, for a script that has no event loop. Ctrl-C cancels the run.
 
@@ -147,7 +155,12 @@ class Agent(Options, Generic[Output_co]):
 
     @trio.lowlevel.enable_ki_protection
     async def continue_run(
-        self, run: Run[Any] | str, /, *, client: ModelClient, **options: Unpack[ContinueOptions]
+        self,
+        run: Run[Any] | str,
+        /,
+        *,
+        client: ModelClient,
+        **options: Unpack[ContinueOptions[Deps_contra]],
     ) -> Run[Output_co]:
         """Continue a run that paused, stopped, failed, was cancelled, or whose process died.
 
@@ -169,7 +182,11 @@ class Agent(Options, Generic[Output_co]):
         return await (await resume(self, run, {"client": client, **options})).run()
 
     def stream(
-        self, input: object = None, *, client: ModelClient, **options: Unpack[RunOptions]
+        self,
+        input: object = None,
+        *,
+        client: ModelClient,
+        **options: Unpack[RunOptions[Deps_contra]],
     ) -> AbstractAsyncContextManager[Stream[Output_co]]:
         """Like `run`, for use with `async with`: the run goes on beside the block.
 
@@ -184,7 +201,12 @@ class Agent(Options, Generic[Output_co]):
         return open_stream(functools.partial(begin, self, input, {"client": client, **options}))
 
     def continue_stream(
-        self, run: Run[Any] | str, /, *, client: ModelClient, **options: Unpack[ContinueOptions]
+        self,
+        run: Run[Any] | str,
+        /,
+        *,
+        client: ModelClient,
+        **options: Unpack[ContinueOptions[Deps_contra]],
     ) -> AbstractAsyncContextManager[Stream[Output_co]]:
         """`continue_run` as a stream. A wrong decision is raised on entering the block.
 
@@ -274,6 +296,26 @@ class Agent(Options, Generic[Output_co]):
             return run
         return with_output(run, output)
 
+    @overload
+    def as_tool(
+        self,
+        *,
+        id: str | None = None,
+        description: str = "",
+        client: ModelClient | None = None,
+        deps: None = None,
+        **options: Unpack[SubAgentOptions],
+    ) -> Tool[Deps_contra]: ...
+    @overload
+    def as_tool(
+        self,
+        *,
+        id: str | None = None,
+        description: str = "",
+        client: ModelClient | None = None,
+        deps: Deps_contra,
+        **options: Unpack[SubAgentOptions],
+    ) -> Tool: ...
     def as_tool(
         self,
         *,
@@ -315,39 +357,56 @@ def create_agent(
     id: str,
     output_schema: None = None,
     parse_output: None = None,
-    **options: Unpack[CommonOptions],
-) -> Agent[str]: ...
+    deps_type: TypeForm[Deps] = ...,
+    **options: Unpack[CommonOptions[Deps]],
+) -> Agent[str, Deps]: ...
 @overload
 def create_agent(
     *,
     id: str,
     output_schema: type[T],
     parse_output: Callable[[str], Any] | None = None,
-    **options: Unpack[CommonOptions],
-) -> Agent[T]: ...
+    deps_type: TypeForm[Deps] = ...,
+    **options: Unpack[CommonOptions[Deps]],
+) -> Agent[T, Deps]: ...
 @overload
 def create_agent(
     *,
     id: str,
     parse_output: Callable[[str], Awaitable[T]],
     output_schema: None = None,
-    **options: Unpack[CommonOptions],
-) -> Agent[T]: ...
+    deps_type: TypeForm[Deps] = ...,
+    **options: Unpack[CommonOptions[Deps]],
+) -> Agent[T, Deps]: ...
 @overload
 def create_agent(
     *,
     id: str,
     parse_output: Callable[[str], T],
     output_schema: None = None,
-    **options: Unpack[CommonOptions],
-) -> Agent[T]: ...
+    deps_type: TypeForm[Deps] = ...,
+    **options: Unpack[CommonOptions[Deps]],
+) -> Agent[T, Deps]: ...
 @overload
-def create_agent(*, id: str, **options: Unpack[AgentOptions]) -> Agent[Any]: ...
-def create_agent(*, id: str, **options: Any) -> Agent[Any]:
+def create_agent(
+    *,
+    id: str,
+    output_schema: TypeForm[T],
+    parse_output: Callable[[str], Any] | None = None,
+    deps_type: TypeForm[Deps] = ...,
+    **options: Unpack[CommonOptions[Deps]],
+) -> Agent[T, Deps]: ...
+@overload
+def create_agent(
+    *, id: str, deps_type: TypeForm[Deps] = ..., **options: Unpack[AgentOptions[Deps]]
+) -> Agent[Any, Deps]: ...
+def create_agent(*, id: str, deps_type: object = None, **options: Any) -> Agent[Any]:
     """Define an agent.
 
     Args:
         id: Names the agent in its runs, its events and its store.
+        deps_type: The type of `deps`, for type checkers. By default they infer it from the tools
+            and the annotated callbacks. It has no effect at run time.
         **options: The other fields of `Agent`, which describes each.
 
     Raises:

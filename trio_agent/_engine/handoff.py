@@ -1,19 +1,19 @@
 """`Handoff`: the tool by which a model passes its conversation to another agent."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic
 
 import attrs
 
 from .._core.messages import Message
 from .._tools.callbacks import invoke, with_second
 from .._tools.checks import check_type
-from .._tools.context import ToolContext
+from .._tools.context import Deps_contra, ToolContext
 from .._tools.definition import CallCallback, Tool, tool_id
 
 
 @attrs.frozen(eq=False)
-class Handoff:
+class Handoff(Generic[Deps_contra]):
     """An agent in `handoffs`, with more say over how the conversation is handed to it."""
 
     agent: Any
@@ -22,7 +22,7 @@ class Handoff:
     """Tells the model when to hand over."""
     input_schema: Any = attrs.field(default=None, kw_only=True)
     """A type or validator for arguments that the model must give, such as a reason."""
-    on_handoff: CallCallback | None = attrs.field(default=None, kw_only=True)
+    on_handoff: CallCallback[Deps_contra] | None = attrs.field(default=None, kw_only=True)
     """`fn(input)` or `fn(input, context)`, called first. A `ToolError` refuses the handoff."""
     filter_history: Callable[[Sequence[Message]], Sequence[Message]] | None = attrs.field(
         default=None, kw_only=True

@@ -1,7 +1,7 @@
 """What the application's hooks are given, and how one agent's hooks carry over to another."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import attrs
 
@@ -9,7 +9,7 @@ from .._core.events import Event
 from .._core.messages import Message, ToolCall
 from .._core.model import ModelClient, ModelRequest, ModelResponse, Sink, Usage
 from .._tools.callbacks import MaybeAwaitable
-from .._tools.context import Deps_co, ToolContext
+from .._tools.context import Deps, Deps_co, ToolContext
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class Review:
 
 
 @attrs.frozen
-class ReviewRequest:
+class ReviewRequest(Generic[Deps_co]):
     """What `human_review` is given."""
 
     run_id: str
@@ -67,7 +67,7 @@ class ReviewRequest:
     """The conversation, ending with the reply."""
     state: Any
     """A copy of the run's state."""
-    deps: Any
+    deps: Deps_co
     """The live objects that were given to `run`."""
     parsed_output: Any
     """The typed output, if the reply is a valid answer. Otherwise `None`."""
@@ -85,7 +85,7 @@ class HistoryHost(Protocol):
 
 
 @attrs.frozen
-class HistoryView:
+class HistoryView(Generic[Deps_co]):
     """What a `shape_history` hook is given. The hook returns the messages to send."""
 
     messages: tuple[Message, ...]
@@ -96,7 +96,7 @@ class HistoryView:
     """How often the provider has found this step's request too long. Return less each time."""
     agent_id: str
     """The agent that has the conversation."""
-    deps: Any
+    deps: Deps_co
     """The live objects that were given to `run`."""
     input_index: int
     """Where this run's input is in `messages`. What comes before it is earlier history."""
@@ -148,22 +148,22 @@ class HistoryView:
         return await self._host.generate(request, client)
 
 
-HistoryHook = Callable[[HistoryView], MaybeAwaitable[Sequence[Message]]]
+HistoryHook: TypeAlias = Callable[[HistoryView[Deps]], MaybeAwaitable[Sequence[Message]]]
 """The type of `shape_history`."""
 
-Guardrail = (
+Guardrail: TypeAlias = (
     Callable[[str], MaybeAwaitable[str | None]]
-    | Callable[[str, Turn[Any]], MaybeAwaitable[str | None]]
+    | Callable[[str, Turn[Deps]], MaybeAwaitable[str | None]]
 )
 """Returns `None` to pass a text or other text to rewrite it, or raises `GuardrailError`."""
 
-Approver = (
+Approver: TypeAlias = (
     Callable[[ToolCall], MaybeAwaitable[bool]]
-    | Callable[[ToolCall, ToolContext[Any]], MaybeAwaitable[bool]]
+    | Callable[[ToolCall, ToolContext[Deps]], MaybeAwaitable[bool]]
 )
 """Says whether a call needs a person's approval."""
 
-Reviewer = Callable[[ReviewRequest], MaybeAwaitable[Review | None]]
+Reviewer: TypeAlias = Callable[[ReviewRequest[Deps]], MaybeAwaitable[Review | None]]
 """The type of `human_review`."""
 
 Generate = Callable[[ModelRequest, Sink | None], Awaitable[ModelResponse]]
@@ -172,10 +172,12 @@ Generate = Callable[[ModelRequest, Sink | None], Awaitable[ModelResponse]]
 ModelMiddleware = Callable[[ModelRequest, Sink | None, Generate], Awaitable[ModelResponse]]
 """`fn(request, sink, call_next)`, which wraps each attempt at a request."""
 
-ToolMiddleware = Callable[[Any, ToolContext[Any], Callable[[Any], Awaitable[Any]]], Awaitable[Any]]
+ToolMiddleware: TypeAlias = Callable[
+    [Any, ToolContext[Deps], Callable[[Any], Awaitable[Any]]], Awaitable[Any]
+]
 """`fn(input, context, call_next)`, which wraps each call."""
 
-RunMiddleware = Callable[[Turn[Any], Callable[[], Awaitable[None]]], Awaitable[None]]
+RunMiddleware: TypeAlias = Callable[[Turn[Deps], Callable[[], Awaitable[None]]], Awaitable[None]]
 """`fn(turn, call_next)`, which wraps each run or continuation."""
 
 Observer = Callable[[Event], None]

@@ -4,11 +4,10 @@ Do not edit: `python -m tests.keywords` generates this file from `options.py`.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Generic, TypedDict
 
 from .._tools.checks import OnError
-from .._tools.definition import Tool
-from .handoff import Handoff
+from .._tools.context import Deps
 from .hooks import (
     Approver,
     Guardrail,
@@ -19,29 +18,29 @@ from .hooks import (
     RunMiddleware,
     ToolMiddleware,
 )
-from .options import Limits, Options, OutputValidator, PerTurn, RetryPolicy
+from .options import Handoffs, Limits, OutputValidator, PerTurn, RetryPolicy
 from .stop import StopCondition
-from .toolset import Toolset
+from .toolset import Tools
 
 
-class CommonOptions(TypedDict, total=False):
+class CommonOptions(TypedDict, Generic[Deps], total=False):
     """The options that do not decide the type of the output."""
 
-    tools: PerTurn[Iterable[Tool | Toolset] | Toolset]
-    active_tools: PerTurn[Iterable[str] | None]
-    instructions: PerTurn[str | None]
-    model: PerTurn[str | None]
-    models: PerTurn[Sequence[str]]
+    tools: PerTurn[Tools[Deps], Deps]
+    active_tools: PerTurn[Iterable[str] | None, Deps]
+    instructions: PerTurn[str | None, Deps]
+    model: PerTurn[str | None, Deps]
+    models: PerTurn[Sequence[str], Deps]
     preset: str | None
-    temperature: PerTurn[float | None]
-    max_output_tokens: PerTurn[int | None]
-    top_p: PerTurn[float | None]
-    tool_choice: PerTurn[str | None]
-    reasoning_effort: PerTurn[str | None]
-    parallel_tool_calls: PerTurn[bool | None]
-    stop: PerTurn[Sequence[str]]
-    seed: PerTurn[int | None]
-    extra_body: PerTurn[Mapping[str, Any] | None]
+    temperature: PerTurn[float | None, Deps]
+    max_output_tokens: PerTurn[int | None, Deps]
+    top_p: PerTurn[float | None, Deps]
+    tool_choice: PerTurn[str | None, Deps]
+    reasoning_effort: PerTurn[str | None, Deps]
+    parallel_tool_calls: PerTurn[bool | None, Deps]
+    stop: PerTurn[Sequence[str], Deps]
+    seed: PerTurn[int | None, Deps]
+    extra_body: PerTurn[Mapping[str, Any] | None, Deps]
     tool_concurrency: int
     on_tool_error: OnError
     hide_tool_errors: bool
@@ -52,23 +51,23 @@ class CommonOptions(TypedDict, total=False):
     stop_when: StopCondition | Sequence[StopCondition]
     model_retry: RetryPolicy
     limits: Limits
-    validate_output: OutputValidator | None
-    require_approval: bool | Approver | None
-    human_review: Reviewer | None
+    validate_output: OutputValidator[Deps] | None
+    require_approval: bool | Approver[Deps] | None
+    human_review: Reviewer[Deps] | None
     pause_timeout: float | None
-    handoffs: "Sequence[Options | Handoff] | Callable[[], Sequence[Options | Handoff]]"
-    input_guardrails: Sequence[Guardrail]
-    parallel_guardrails: Sequence[Guardrail]
-    output_guardrails: Sequence[Guardrail]
-    run_middleware: Sequence[RunMiddleware]
+    handoffs: "Handoffs[Deps] | Callable[[], Handoffs]"
+    input_guardrails: Sequence[Guardrail[Deps]]
+    parallel_guardrails: Sequence[Guardrail[Deps]]
+    output_guardrails: Sequence[Guardrail[Deps]]
+    run_middleware: Sequence[RunMiddleware[Deps]]
     model_middleware: Sequence[ModelMiddleware]
-    tool_middleware: Sequence[ToolMiddleware]
+    tool_middleware: Sequence[ToolMiddleware[Deps]]
     observers: Sequence[Observer]
-    shape_history: HistoryHook | None
+    shape_history: HistoryHook[Deps] | None
     record_requests: bool
 
 
-class AgentOptions(CommonOptions, total=False):
+class AgentOptions(CommonOptions[Deps], total=False):
     """Every option of an `Agent`."""
 
     parse_output: Callable[[str], Any] | None

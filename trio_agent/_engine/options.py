@@ -6,7 +6,7 @@ function of the turn. `keywords.py` is generated from these fields, for type che
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import attrs
 
@@ -16,7 +16,7 @@ from .._schema.compile import compile_output_schema
 from .._schema.schema import Schema
 from .._tools.callbacks import MaybeAwaitable, check_takes_turn, is_async, with_second
 from .._tools.checks import OnError, check_count, check_on_error, check_seconds, check_type
-from .._tools.context import as_json
+from .._tools.context import Deps, Deps_contra, as_json
 from .._tools.definition import Tool
 from .handoff import Handoff
 from .hooks import (
@@ -33,13 +33,13 @@ from .hooks import (
 )
 from .settings import Check, SettingsRecipe
 from .stop import StopCondition
-from .toolset import Toolset
+from .toolset import Tools, Toolset
 
 T = TypeVar("T")
-PerTurn: TypeAlias = T | Callable[[Turn[Any]], MaybeAwaitable[T]]
+PerTurn: TypeAlias = T | Callable[[Turn[Deps]], MaybeAwaitable[T]]
 """A value, or a plain or async function that gives one for each turn."""
 
-OutputValidator = Callable[[Any], Any] | Callable[[Any, Turn[Any]], Any]
+OutputValidator: TypeAlias = Callable[[Any], Any] | Callable[[Any, Turn[Deps]], Any]
 """The type of `validate_output`."""
 
 
@@ -158,39 +158,41 @@ def _hook_list() -> Any:
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
-class Options:
+class Options(Generic[Deps_contra]):
     id: str
     """Names the agent in its runs, its events and its store."""
 
-    tools: PerTurn[Iterable[Tool | Toolset] | Toolset] = _per_turn((), _TOOLS)
+    tools: PerTurn[Tools[Deps_contra], Deps_contra] = _per_turn((), _TOOLS)
     """The tools and toolsets that the model may use."""
-    active_tools: PerTurn[Iterable[str] | None] = _per_turn(None, _optional(_NAMES))
+    active_tools: PerTurn[Iterable[str] | None, Deps_contra] = _per_turn(None, _optional(_NAMES))
     """The ids of the tools to offer. By default, all of them."""
-    instructions: PerTurn[str | None] = _per_turn(None, _TEXT)
+    instructions: PerTurn[str | None, Deps_contra] = _per_turn(None, _TEXT)
     """The system prompt."""
-    model: PerTurn[str | None] = _per_turn(None, _TEXT)
+    model: PerTurn[str | None, Deps_contra] = _per_turn(None, _TEXT)
     """The model's name. By default, the client's."""
-    models: PerTurn[Sequence[str]] = _per_turn((), _NAMES)
+    models: PerTurn[Sequence[str], Deps_contra] = _per_turn((), _NAMES)
     """Models to fall back on, in order."""
     preset: str | None = _option(None, _TEXT)
     """A Phaseo preset, in place of `model`."""
-    temperature: PerTurn[float | None] = _per_turn(None, _NUMBER)
+    temperature: PerTurn[float | None, Deps_contra] = _per_turn(None, _NUMBER)
     """The sampling temperature."""
-    max_output_tokens: PerTurn[int | None] = _per_turn(None, _optional(check_count))
+    max_output_tokens: PerTurn[int | None, Deps_contra] = _per_turn(None, _optional(check_count))
     """The most tokens that one reply may have."""
-    top_p: PerTurn[float | None] = _per_turn(None, _NUMBER)
+    top_p: PerTurn[float | None, Deps_contra] = _per_turn(None, _NUMBER)
     """The nucleus sampling threshold."""
-    tool_choice: PerTurn[str | None] = _per_turn(None, _TEXT)
+    tool_choice: PerTurn[str | None, Deps_contra] = _per_turn(None, _TEXT)
     """`"auto"`, `"none"`, `"required"` or a tool's id."""
-    reasoning_effort: PerTurn[str | None] = _per_turn(None, _TEXT)
+    reasoning_effort: PerTurn[str | None, Deps_contra] = _per_turn(None, _TEXT)
     """How much the model should reason, such as `"low"` or `"high"`."""
-    parallel_tool_calls: PerTurn[bool | None] = _per_turn(None, _optional(_BOOL))
+    parallel_tool_calls: PerTurn[bool | None, Deps_contra] = _per_turn(None, _optional(_BOOL))
     """Whether one reply may make several calls."""
-    stop: PerTurn[Sequence[str]] = _per_turn((), _list_of(str, "a string"))
+    stop: PerTurn[Sequence[str], Deps_contra] = _per_turn((), _list_of(str, "a string"))
     """Texts that end a reply when the model writes one."""
-    seed: PerTurn[int | None] = _per_turn(None, _of_type(int | None, "an integer"))
+    seed: PerTurn[int | None, Deps_contra] = _per_turn(None, _of_type(int | None, "an integer"))
     """A seed, for providers that can sample repeatably."""
-    extra_body: PerTurn[Mapping[str, Any] | None] = _per_turn(None, _optional(_json_object), None)
+    extra_body: PerTurn[Mapping[str, Any] | None, Deps_contra] = _per_turn(
+        None, _optional(_json_object), None
+    )
     """JSON that is laid over each request's body, after the client's. It is never stored."""
 
     tool_concurrency: int = _option(1, check_count)
@@ -219,40 +221,38 @@ class Options:
     """Turns the final text into a value."""
     output_schema: Any = _option(None)
     """A type, a JSON Schema or a validator for the answer."""
-    validate_output: OutputValidator | None = _option(None, _FUNCTION)
+    validate_output: OutputValidator[Deps_contra] | None = _option(None, _FUNCTION)
     """`fn(value)` or `fn(value, turn)`, which checks the typed answer and returns the one to use.
     A `ValueError` or a `ToolError` goes to the model, which tries again."""
 
-    require_approval: bool | Approver | None = _option(
+    require_approval: bool | Approver[Deps_contra] | None = _option(
         False, _of_type(Callable | bool | None, "a bool or a function")
     )
     """Whether a call waits for a person's approval."""
-    human_review: Reviewer | None = _option(None, _FUNCTION)
+    human_review: Reviewer[Deps_contra] | None = _option(None, _FUNCTION)
     """Looks at each reply, and may hold it for a person."""
     pause_timeout: float | None = _option(None, _optional(check_seconds))
     """Seconds after which whatever still waits for a person is rejected as expired."""
 
-    handoffs: "Sequence[Options | Handoff] | Callable[[], Sequence[Options | Handoff]]" = _option(
-        (), converter=_frozen
-    )
+    handoffs: "Handoffs[Deps_contra] | Callable[[], Handoffs]" = _option((), converter=_frozen)
     """The agents that the model may hand the conversation to. A function can name later ones."""
 
-    input_guardrails: Sequence[Guardrail] = _hook_list()
+    input_guardrails: Sequence[Guardrail[Deps_contra]] = _hook_list()
     """Check and rewrite a user's message before it is saved or sent."""
-    parallel_guardrails: Sequence[Guardrail] = _hook_list()
+    parallel_guardrails: Sequence[Guardrail[Deps_contra]] = _hook_list()
     """Check a run's input while its first request is already under way."""
-    output_guardrails: Sequence[Guardrail] = _hook_list()
+    output_guardrails: Sequence[Guardrail[Deps_contra]] = _hook_list()
     """Check and rewrite the text of each reply before it is saved or streamed."""
-    run_middleware: Sequence[RunMiddleware] = _hook_list()
+    run_middleware: Sequence[RunMiddleware[Deps_contra]] = _hook_list()
     """Wraps each run or continuation."""
     model_middleware: Sequence[ModelMiddleware] = _hook_list()
     """Wraps each attempt at a request."""
-    tool_middleware: Sequence[ToolMiddleware] = _hook_list()
+    tool_middleware: Sequence[ToolMiddleware[Deps_contra]] = _hook_list()
     """Wraps each call."""
     observers: Sequence[Observer] = _hook_list()
     """Plain functions that get each event as it happens, those of sub-agents included. What one
     raises is logged, and does not affect the run."""
-    shape_history: HistoryHook | None = _option(None, _FUNCTION)
+    shape_history: HistoryHook[Deps_contra] | None = _option(None, _FUNCTION)
     """Decides which messages each request carries."""
     record_requests: bool = _option(True, _BOOL)
     """With `False`, `step.request` is not kept."""
@@ -277,6 +277,9 @@ class Options:
     def __repr__(self) -> str:
         return f"<Agent {self.id}>"
 
+
+Handoffs: TypeAlias = Sequence[Options[object] | Handoff[object] | Options[Deps] | Handoff[Deps]]
+"""The members with `object` are there for the same reason as in `Tools`."""
 
 OPTIONS = {field.name: field for field in attrs.fields(Options) if "check" in field.metadata}
 _PER_TURN = {name: f.metadata["check"] for name, f in OPTIONS.items() if "per_turn" in f.metadata}

@@ -1,11 +1,12 @@
 """The protocol for a group of tools that can change from turn to turn."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol, runtime_checkable
+from typing import Never, Protocol, TypeAlias, runtime_checkable
 
 import attrs
 
 from .._tools.callbacks import MaybeAwaitable
+from .._tools.context import Deps, Deps_contra
 from .._tools.definition import Tool
 from .hooks import Turn
 
@@ -25,13 +26,24 @@ class Offer:
 
 
 @runtime_checkable
-class Toolset(Protocol):
+class Toolset(Protocol[Deps_contra]):
     """Anything with an `offer` method. It goes in an agent's `tools`, beside single tools."""
 
-    def offer(self, turn: Turn[Any], /) -> MaybeAwaitable[Offer]:
+    def offer(self, turn: Turn[Deps_contra], /) -> MaybeAwaitable[Offer]:
         """The tools and instructions for `turn`. This may be a plain or an async method.
 
         A continuation asks again for the step that it takes up, perhaps in another process. So
         what a toolset must remember should come from `turn.messages` or `turn.state`.
         """
         ...
+
+
+# Two parts of this type only help checkers to infer `Deps` from a list in which some tools say
+# nothing about it. pyright matches those tools with `object`, and so ignores them. mypy keeps a
+# list's item types apart only if the type it expects is recursive; nothing can be that tuple.
+Tools: TypeAlias = (
+    Iterable[Tool[object] | Toolset[object] | Tool[Deps] | Toolset[Deps]]
+    | Toolset[Deps]
+    | tuple[Never, "Tools[Deps]"]
+)
+"""An agent's `tools`: a list of tools and toolsets, or one toolset."""

@@ -16,22 +16,31 @@ from .process import open_process
 from .signal import CancelSignal
 
 Deps_co = TypeVar("Deps_co", covariant=True, default=Any)
+# The bound makes pyright treat `deps` as `Any`, and not `object`, where nothing says what it is.
+Deps = TypeVar("Deps", bound=Any, default=Any)
+Deps_contra = TypeVar("Deps_contra", contravariant=True, default=Any)
 Output = TypeVar("Output")
 Args = TypeVarTuple("Args")
 
 
-class AnyTool(Protocol):
+class AnyTool(Protocol[Deps_contra]):
     """A `Tool`, described here by its shape because a `Tool` refers to `ToolContext`."""
 
     @property
     def id(self) -> str: ...
     @property
     def durable(self) -> bool: ...
+    @property
+    def undo(self) -> "Callable[[Any, Any, ToolContext[Deps_contra]], Any] | None": ...
 
 
-class AnyAgent(Protocol[Output_co]):
+class AnyAgent(Protocol[Output_co, Deps_contra]):
     """An `Agent`, likewise."""
 
+    @property
+    def tool_middleware(
+        self,
+    ) -> "Sequence[Callable[[Any, ToolContext[Deps_contra], Any], Any]]": ...
     async def restore(self, run: Run[Any]) -> Run[Output_co]: ...
 
 
@@ -214,7 +223,7 @@ class ToolContext(Generic[Deps_co]):
         return open_process(command, **options)
 
     async def call(
-        self, tool: AnyTool, input: Mapping[str, Any] | None = None, key: str | None = None
+        self, tool: AnyTool[Deps_co], input: Mapping[str, Any] | None = None, key: str | None = None
     ) -> Any:
         """In a `durable=True` tool, call another tool as the model would.
 
@@ -240,7 +249,9 @@ class ToolContext(Generic[Deps_co]):
         """
         return await self._host.nested_calls("call").call(tool, input, key)
 
-    async def run(self, agent: AnyAgent[Output], input: object, key: str | None = None) -> Output:
+    async def run(
+        self, agent: AnyAgent[Output, Deps_co], input: object, key: str | None = None
+    ) -> Output:
         """In a `durable=True` tool, run a sub-agent as one call. In other ways it is like `call`.
 
         Args:

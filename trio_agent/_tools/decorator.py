@@ -2,26 +2,55 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Unpack, get_origin, overload
+from typing import Any, Concatenate, Protocol, TypeAlias, Unpack, get_origin, overload
 
 from .._schema.compile import compile_schema
 from .._schema.schema import Schema
 from .callbacks import is_async, show_options
-from .context import ToolContext
+from .context import Deps, Deps_contra, ToolContext
 from .definition import TOOL_FIELDS, Body, Tool, ToolOptions, new_tool
 
 
+class _NamesContext(Protocol[Deps_contra]):
+    def __call__(self, *args: Any, context: ToolContext[Deps_contra], **kwargs: Any) -> object: ...
+
+
+# The type system cannot say "a context in any position", so the positions are written out.
+TakesContext: TypeAlias = (
+    Callable[Concatenate[ToolContext[Deps], ...], object]
+    | Callable[Concatenate[Any, ToolContext[Deps], ...], object]
+    | Callable[Concatenate[Any, Any, ToolContext[Deps], ...], object]
+    | Callable[Concatenate[Any, Any, Any, ToolContext[Deps], ...], object]
+    | Callable[Concatenate[Any, Any, Any, Any, ToolContext[Deps], ...], object]
+    | Callable[Concatenate[Any, Any, Any, Any, Any, ToolContext[Deps], ...], object]
+    | Callable[Concatenate[Any, Any, Any, Any, Any, Any, ToolContext[Deps], ...], object]
+    | Callable[Concatenate[Any, Any, Any, Any, Any, Any, Any, ToolContext[Deps], ...], object]
+    | _NamesContext[Deps]
+)
+
+
+class ToolDecorator(Protocol):
+    """What `tool(...)` returns when it is given only options."""
+
+    @overload
+    def __call__(self, fn: TakesContext[Deps], /) -> Tool[Deps]: ...
+    @overload
+    def __call__(self, fn: Callable[..., Any], /) -> Tool: ...
+
+
+@overload
+def tool(
+    fn: TakesContext[Deps], /, *, id: str | None = None, **options: Unpack[ToolOptions]
+) -> Tool[Deps]: ...
 @overload
 def tool(
     fn: Callable[..., Any], /, *, id: str | None = None, **options: Unpack[ToolOptions]
 ) -> Tool: ...
 @overload
-def tool(
-    *, id: str | None = None, **options: Unpack[ToolOptions]
-) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(*, id: str | None = None, **options: Unpack[ToolOptions]) -> ToolDecorator: ...
 def tool(
     fn: Callable[..., Any] | None = None, /, *, id: str | None = None, **options: Any
-) -> Tool | Callable[[Callable[..., Any]], Tool]:
+) -> Tool | ToolDecorator:
     """Make a tool of any callable, as `@tool`, `@tool(timeout=3)` or `tool(service.method)`.
 
     The model's arguments are validated against the type hints, without coercion, and then built

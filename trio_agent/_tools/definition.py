@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, Literal, TypeAlias, TypedDict, TypeVar, Unpack
 
 import attrs
 import trio
@@ -16,10 +16,10 @@ from .._schema.schema import Invalid, Schema
 from .._schema.values import to_json, validate_value
 from .callbacks import check_takes_turn, is_async, show_options, takes_second, with_second
 from .checks import OnError, check_count, check_on_error, check_options, check_seconds, check_type
-from .context import ToolContext
+from .context import Deps, Deps_contra, ToolContext
 
 T = TypeVar("T")
-CallCallback = Callable[[Any], Any] | Callable[[Any, ToolContext[Any]], Any]
+CallCallback: TypeAlias = Callable[[Any], Any] | Callable[[Any, ToolContext[Deps]], Any]
 """`fn(input)` or `fn(input, context)`, plain or async."""
 
 _NEXT_TURN_PARAMS: dict[str, tuple[Any, str]] = {
@@ -101,11 +101,13 @@ class CompiledTool:
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
-class Tool:
+class Tool(Generic[Deps_contra]):
     """Something that a model can call. Make one with `@tool` or `define_tool`.
 
     Its options can be read as attributes, and `attrs.evolve` gives a changed copy. Callbacks may
     be plain or async. Plain ones run on Trio's thread, except for `execute` and `undo`.
+
+    `Tool[MyDeps]` is a tool that needs those `deps`. A bare `Tool` is any tool.
     """
 
     id: str
@@ -114,9 +116,9 @@ class Tool:
     """Tells the model what the tool is for."""
     parameters: Mapping[str, Any] = attrs.field(default=None)
     """The JSON Schema of the arguments. By default it is derived from `input_schema`."""
-    execute: CallCallback | Literal[False] | None = None
+    execute: CallCallback[Deps_contra] | Literal[False] | None = None
     """Does the work. With `False`, the run pauses until the application supplies the output."""
-    timeout: float | CallCallback | None = None
+    timeout: float | CallCallback[Deps_contra] | None = None
     """The most seconds that a call may take, or a function that gives them."""
     cleanup_timeout: float = 5
     """Seconds for each `defer`, for `undo`, and for a cancelled thread or process to end."""
@@ -126,11 +128,11 @@ class Tool:
     """Validates the result."""
     event_schema: Any = None
     """Validates each value of progress."""
-    on_tool_called: CallCallback | None = None
+    on_tool_called: CallCallback[Deps_contra] | None = None
     """Takes the place of `execute`. A value is the result, and `None` pauses the run."""
-    on_response_received: CallCallback | None = None
+    on_response_received: CallCallback[Deps_contra] | None = None
     """Checks or transforms an output that the application supplies."""
-    require_approval: bool | CallCallback = False
+    require_approval: bool | CallCallback[Deps_contra] = False
     """Whether a call waits for a person's approval."""
     on_error: OnError | None = None
     """`"fail-run"` or `"return-to-model"`. By default, the agent's `on_tool_error`."""
@@ -142,13 +144,13 @@ class Tool:
     """A call that was cut short may run again, with the same `idempotency_key`."""
     durable: bool = False
     """The tool's effects are all in its `context.call`s, so it is safe to enter it again."""
-    undo: Callable[[Any, Any, ToolContext[Any]], Any] | None = None
+    undo: Callable[[Any, Any, ToolContext[Deps_contra]], Any] | None = None
     """`fn(input, result, context)`, which reverses a call if the durable call around it fails."""
     parallel_safe: bool = True
     """With `False`, no other call of its turn runs beside a call of this tool."""
     pinned: bool = False
     """With `True`, no history strategy clears or leaves out this tool's results."""
-    limiter: trio.CapacityLimiter | CallCallback | None = None
+    limiter: trio.CapacityLimiter | CallCallback[Deps_contra] | None = None
     """Bounds this tool's calls across all the runs that share the limiter."""
     isolation: Literal["process"] | None = None
     """With `"process"`, a plain function runs in a process of its own, which can be killed."""
@@ -348,12 +350,12 @@ def new_tool(**options: Any) -> Tool:
 def define_tool(
     *,
     id: str,
-    execute: CallCallback | Literal[False] | None = None,
-    on_tool_called: CallCallback | None = None,
+    execute: CallCallback[Deps] | Literal[False] | None = None,
+    on_tool_called: CallCallback[Deps] | None = None,
     parameters: Mapping[str, Any] | None = None,
     input_schema: Any = None,
     **options: Unpack[ToolOptions],
-) -> Tool:
+) -> Tool[Deps]:
     """Define a tool from a JSON Schema and a function.
 
     Args:
