@@ -4,6 +4,11 @@ from ._core.attachments import (
     File as File,
     Image as Image,
 )
+from ._core.chat import (
+    chat_instructions as chat_instructions,
+    from_chat_messages as from_chat_messages,
+    to_chat_messages as to_chat_messages,
+)
 from ._core.commits import (
     RunSummary as RunSummary,
 )

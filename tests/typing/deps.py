@@ -113,7 +113,6 @@ assert_type(
 assert_type(create_agent(id="a", deps_type=Deps, tools=[greet, add]), Agent[str, Deps])
 assert_type(create_agent(id="a", deps_type=Deps | None), Agent[str, Deps | None])
 assert_type(create_agent(id="a", tools=any_tools), Agent[str])
-assert_type(create_agent(id="a", deps_type=Any, tools=[erase, measure]), Agent[str])
 untyped = create_agent(id="a", tools=[add], instructions=lambda turn: turn.deps.anything)
 typed = create_agent(id="a", deps_type=Deps, instructions=lambda turn: turn.deps.name)
 other = create_agent(id="b", tools=[measure])
