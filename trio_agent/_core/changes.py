@@ -24,7 +24,7 @@ class Poller:
         self._change = _next_change()
 
     def slow_down(self) -> None:
-        """Double the pause. Call this only if time is virtual and no run has an owner."""
+        """Double the pause. Call this only if time is virtual."""
         self.pause = max(min(2 * self.pause, _LONGEST_SLEEP), self._interval)
 
     def reset(self) -> None:

@@ -117,7 +117,7 @@ _CALL = f"SELECT {_FUNCTION}({', '.join(f'CAST(:{n} AS {k})' for n, k in _ARGUME
 _PASSING = ("08", "23503", "40", "55P03", "57", "25006", "53300")
 _ADVICE = {
     "53100": "free some disk space on the server, then try again",
-    "42501": "let this role use the trio_agent tables. Creating or upgrading them needs their owner",
+    "42501": "grant this role the trio_agent tables. Only their owner can create or migrate them",
     "3F000": "create a schema on this role's search_path, and let the role create tables in it",
 }
 
