@@ -1,4 +1,7 @@
-"""A shell tool that streams its output, and leaves no process behind however its call ends."""
+"""A shell tool that streams its output, and leaves no process behind however its call ends.
+
+This shows how to write such a tool. `trio_agent.toolsets.open_workspace` has a ready-made one.
+"""
 
 import codecs
 import subprocess
