@@ -321,7 +321,7 @@ Entry = (
 
 def innermost(entry: Entry) -> Entry:
     """The fact itself, without the `Within` and `Nested` entries that say where it belongs."""
-    while isinstance(entry, Within | Nested):
+    while isinstance(entry, (Within, Nested)):
         entry = entry.entry
     return entry
 

@@ -29,19 +29,19 @@ _SETTINGS = (
 _LOOK_BACK = 64  # how many messages in a row a hook may drop before the rest are stored as copies
 
 
-def stored_request(
-    request: ModelRequest, conversation: Sequence[Message] = (), origin: int = 0
-) -> dict[str, Any]:
-    """`request` in its stored form. `origin` is the index of the run's own first message."""
+def stored_settings(request: ModelRequest) -> dict[str, Any]:
+    """The stored form of `request`, but for its messages."""
     stored = {name: value for name in _SETTINGS if (value := getattr(request, name)) is not None}
     if request.stop:
         stored["stop"] = list(request.stop)
     stored["tools"] = [[tool.id, tool.description, tool.parameters] for tool in request.tools]
-    stored["messages"] = _slices(request.messages, conversation, origin)
     return stored
 
 
-def _slices(sent: Sequence[Message], conversation: Sequence[Message], origin: int) -> list[Any]:
+def stored_messages(
+    sent: Sequence[Message], conversation: Sequence[Message], origin: int
+) -> list[Any]:
+    """The stored form of `sent`. `origin` is the index of the run's own first message."""
     items: list[Any] = []
     for part in _known_layout(sent, conversation) or _find_layout(sent, conversation):
         if isinstance(part, Span):
@@ -93,7 +93,7 @@ def _is_shown_as(original: Message, sent: Message, text: str | None) -> bool:
 def read_request(
     stored: dict[str, Any], conversation: Sequence[Message] = (), origin: int = 0
 ) -> ModelRequest | None:
-    """The request that `stored_request` was given, or `None` if its messages have been deleted."""
+    """The request that was stored, or `None` if its messages have been deleted."""
     messages: list[Message] = []
     for item in stored["messages"]:
         if isinstance(item, dict):

@@ -12,7 +12,7 @@ Streamed text goes the other way, through `_Deltas`, which holds it back until i
 
 import functools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import attrs
 import msgspec
@@ -42,7 +42,7 @@ from .._core.model import (
     Usage,
 )
 from .._core.patches import Edit, make_patch
-from .._core.requests import stored_request
+from .._core.requests import stored_messages, stored_settings
 from .._schema.schema import Invalid
 from .._schema.values import to_json
 from .._tools.callbacks import invoke
@@ -289,15 +289,15 @@ class _Attempts:
         return j.Replied(response, self.requested_at, now, self.count, needs_review, request)
 
     def stored_request(self, conversation: Sequence[Message], origin: int) -> dict[str, Any] | None:
-        role = self.question.role
-        if self._sent is None or not role.hooks.record_requests:
+        hooks, sent = self.question.role.hooks, self._sent
+        if sent is None or not hooks.record_requests:
             return None
         try:
-            stored = stored_request(self._sent, conversation, origin)
-            # Middleware and hooks may put anything in a request.
-            return (
-                to_json(stored) if role.hooks.model_middleware or self.is_side_request else stored
-            )
+            messages = stored_messages(sent.messages, conversation, origin)
+            if hooks.model_middleware or self.is_side_request:  # which may have put anything in it
+                return cast(dict[str, Any], to_json(stored_settings(sent) | {"messages": messages}))
+            fallback = {"model": sent.model} if sent.model is not None else {}
+            return {**self.question.settings.stored, **fallback, "messages": messages}
         except (Invalid, TypeError, AttributeError, UnicodeError):
             return None
 

@@ -1,5 +1,6 @@
 """What one request is made with: the agent's options, as they stand for that turn."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,9 @@ import attrs
 
 from .._core.jsontext import valid_text
 from .._core.messages import Message
+from .._core.model import ModelRequest
 from .._core.record import Record
+from .._core.requests import stored_settings
 from .._tools.callbacks import invoke
 from .._tools.checks import check_type
 from .._tools.definition import Tool
@@ -24,6 +27,11 @@ class Settings:
     tools: Mapping[str, Tool]  # by id
     handoffs: Mapping[str, Handoff]  # by the id of their tool
     fallback_models: Sequence[str]
+
+    @functools.cached_property
+    def stored(self) -> dict[str, Any]:
+        """`request` as a journal keeps it. Most agents have one `Settings` for all their runs."""
+        return stored_settings(ModelRequest(**self.request))
 
 
 class SettingsRecipe:

@@ -97,9 +97,10 @@ class _Turn:
     @trio.lowlevel.enable_ki_protection
     async def _collect(self, receive: trio.MemoryReceiveChannel[Report]) -> None:
         try:
-            async for report in receive:
-                self._take(report)
-                self._collect_waiting(receive)
+            while self._collect_waiting(receive):
+                self._take(await receive.receive())
+        except trio.EndOfChannel:
+            pass
         except BaseException:
             self._stop("cancelled")
             raise
@@ -107,12 +108,15 @@ class _Turn:
             if self._watcher is not None:
                 self._watcher.cancel()
 
-    def _collect_waiting(self, receive: trio.MemoryReceiveChannel[Report]) -> None:
+    def _collect_waiting(self, receive: trio.MemoryReceiveChannel[Report]) -> bool:
+        """Take the reports that have arrived, and return whether more may come."""
         while True:
             try:
                 report = receive.receive_nowait()
-            except (trio.WouldBlock, trio.EndOfChannel):
-                return
+            except trio.WouldBlock:
+                return True
+            except trio.EndOfChannel:
+                return False
             self._take(report)
 
     def _take(self, report: Report) -> None:
