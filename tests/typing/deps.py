@@ -76,6 +76,13 @@ class AnyTools:
         return Offer([add])
 
 
+def size(context: ToolContext[Other]) -> int:
+    return context.deps.size
+
+
+def note(input: object, context: ToolContext[Other]) -> None: ...
+
+
 def describe(turn: Turn[Other]) -> str:
     return str(turn.deps.size)
 
@@ -119,9 +126,22 @@ other = create_agent(id="b", tools=[measure])
 output_only: Agent[str] = typed
 assert_type(untyped, Agent[str])
 assert_type(attrs.evolve(typed, max_steps=3), Agent[str, Deps])
-assert_type(create_agent(id="a", tools=[erase], handoffs=[untyped, typed]), Agent[str, Deps])
+assert_type(create_agent(id="a", deps_type=Deps, handoffs=[untyped, typed]), Agent[str, Deps])
+assert_type(create_agent(id="a", deps_type=Deps, handoffs=lambda: [untyped]), Agent[str, Deps])
+assert_type(create_agent(id="a", deps_type=Deps, tools=[add]), Agent[str, Deps])
 assert_type(typed.as_tool(), Tool[Deps])
 assert_type(other.as_tool(deps=Other(1)), Tool)
+
+# Tools and handoffs can be made in place.
+assert_type(create_agent(id="a", tools=[add, tool(size)]), Agent[str, Other])
+assert_type(create_agent(id="a", tools=[define_tool(id="t", execute=note)]), Agent[str, Other])
+assert_type(create_agent(id="a", handoffs=[Handoff(other, on_handoff=note)]), Agent[str, Other])
+create_agent(id="a", deps_type=Other, tools=[tool(size), define_tool(id="t", execute=note)])
+create_agent(id="a", deps_type=Other, handoffs=[Handoff(other, on_handoff=note), Handoff(other)])
+create_agent(id="a", tools=lambda turn: [add, define_tool(id="t", execute=note)])
+create_agent(id="a", tools=[*any_tools, define_tool(id="t", execute=note)])
+define_tool(id="t", execute=lambda _, context: context.deps.anything)
+create_agent(id="a", validate_output=lambda value: value, input_guardrails=[lambda text, _: text])
 
 create_agent(id="a", deps_type=Deps, instructions=lambda turn: turn.deps.nope)  # type: ignore
 create_agent(id="a", instructions=lambda turn: turn.deps.nope, tools=[add, erase])  # type: ignore
@@ -152,6 +172,8 @@ async def both(context: ToolContext[Deps]) -> None:
 async def main(client: ModelClient, deps: Deps) -> None:
     run = await typed.run("go", client=client, deps=deps, model=lambda turn: turn.deps.name)
     assert_type(await typed.continue_run(run, client=client, deps=deps), Run[str])
+    await untyped.run("go", client=client, tools=[define_tool(id="t", execute=note), tool(size)])
+    await other.run("go", client=client, tools=[define_tool(id="t", execute=note), tool(size)])
     await untyped.run("go", client=client, deps=42)
     await output_only.run("go", client=client, deps=42)
 

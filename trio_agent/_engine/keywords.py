@@ -55,7 +55,7 @@ class CommonOptions(TypedDict, Generic[Deps], total=False):
     require_approval: bool | Approver[Deps] | None
     human_review: Reviewer[Deps] | None
     pause_timeout: float | None
-    handoffs: "Handoffs[Deps] | Callable[[], Handoffs]"
+    handoffs: "Handoffs[Deps] | Callable[[], Handoffs[Deps]]"
     input_guardrails: Sequence[Guardrail[Deps]]
     parallel_guardrails: Sequence[Guardrail[Deps]]
     output_guardrails: Sequence[Guardrail[Deps]]

@@ -234,7 +234,9 @@ class Options(Generic[Deps_contra]):
     pause_timeout: float | None = _option(None, _optional(check_seconds))
     """Seconds after which whatever still waits for a person is rejected as expired."""
 
-    handoffs: "Handoffs[Deps_contra] | Callable[[], Handoffs]" = _option((), converter=_frozen)
+    handoffs: "Handoffs[Deps_contra] | Callable[[], Handoffs[Deps_contra]]" = _option(
+        (), converter=_frozen
+    )
     """The agents that the model may hand the conversation to. A function can name later ones."""
 
     input_guardrails: Sequence[Guardrail[Deps_contra]] = _hook_list()
@@ -278,8 +280,7 @@ class Options(Generic[Deps_contra]):
         return f"<Agent {self.id}>"
 
 
-Handoffs: TypeAlias = Sequence[Options[object] | Handoff[object] | Options[Deps] | Handoff[Deps]]
-"""The members with `object` are there for the same reason as in `Tools`."""
+Handoffs: TypeAlias = Sequence[Options[Deps] | Handoff[Deps]]
 
 OPTIONS = {field.name: field for field in attrs.fields(Options) if "check" in field.metadata}
 _PER_TURN = {name: f.metadata["check"] for name, f in OPTIONS.items() if "per_turn" in f.metadata}

@@ -38,11 +38,17 @@ class Toolset(Protocol[Deps_contra]):
         ...
 
 
-# Two parts of this type only help checkers to infer `Deps` from a list in which some tools say
-# nothing about it. pyright matches those tools with `object`, and so ignores them. mypy keeps a
-# list's item types apart only if the type it expects is recursive; nothing can be that tuple.
+# `Tools` has two odd members, so that checkers can infer `Deps` from a list in which some tools say
+# nothing about it. pyright matches those tools with `_NeedsNoDeps`, and so ignores them. mypy keeps
+# a list's item types apart only if the type that it expects is recursive; nothing is that tuple.
+MYPY = False
+if MYPY:
+    _NeedsNoDeps: TypeAlias = Never
+else:
+    _NeedsNoDeps: TypeAlias = Tool[object] | Toolset[object]
+
 Tools: TypeAlias = (
-    Iterable[Tool[object] | Toolset[object] | Tool[Deps] | Toolset[Deps]]
+    Iterable[Tool[Deps] | Toolset[Deps] | _NeedsNoDeps]
     | Toolset[Deps]
     | tuple[Never, "Tools[Deps]"]
 )
