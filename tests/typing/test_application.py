@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -6,13 +7,15 @@ import pytest
 
 HERE = Path(__file__).parent
 
+INCLUDED = json.loads((HERE / "pyrightconfig.json").read_text())["include"]
+
 pytestmark = pytest.mark.typing
 
 
 @pytest.mark.parametrize(
     "command",
     [
-        ["mypy", "--strict", HERE / "application.py", HERE / "deps.py"],
+        ["mypy", "--strict", *(HERE / name for name in INCLUDED)],
         ["pyright", "--project", HERE, "--pythonpath", sys.executable],
     ],
     ids=["mypy", "pyright"],

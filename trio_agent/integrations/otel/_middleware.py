@@ -28,6 +28,7 @@ from ._durable import note_run_span, observe, waits_of_call
 from ._recorder import Recorder
 
 Output = TypeVar("Output")
+Deps = TypeVar("Deps")
 
 
 @attrs.define
@@ -40,13 +41,13 @@ _INNERMOST_RUN = contextvars.ContextVar[_TracedRun | None]("innermost run", defa
 
 
 def instrument(
-    agent: Agent[Output],
+    agent: Agent[Output, Deps],
     *,
     tracer_provider: trace.TracerProvider | None = None,
     meter_provider: metrics.MeterProvider | None = None,
     capture_content: bool = False,
     provider: str | None = None,
-) -> Agent[Output]:
+) -> Agent[Output, Deps]:
     """Return a copy of `agent` that reports its runs, requests, calls, waits and undos.
 
     Its sub-agents are reported too. Instrumenting an agent again replaces the earlier settings.
