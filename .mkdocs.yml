@@ -39,6 +39,7 @@ nav:
       - limits.md
       - format.md
       - performance.md
+      - porting.md
       - phaseo.md
   - Project:
       - architecture.md
