@@ -3,10 +3,22 @@
 import threading
 import weakref
 
+import attrs
 import pytest
 import trio
 
-from trio_agent import Final, StoreError, ToolCall, ToolFailedError, create_agent, define_tool
+from tests.engine.travel import CHARGE, SEAT, SLOW, SOLD_OUT, Trip, durable, effect
+from tests.scripts import failure, pending
+from trio_agent import (
+    Final,
+    Review,
+    StoreError,
+    ToolCall,
+    ToolFailedError,
+    create_agent,
+    define_tool,
+)
+from trio_agent.stores import MemoryStore
 from trio_agent.testing import ScriptedClient, call_tool
 
 from .actors import FrailStore
@@ -61,3 +73,62 @@ async def test_a_generator_that_breaks_the_rules_inside_a_nursery_fails_its_call
 
     with pytest.raises(ToolFailedError, match="Final twice"):
         await call_tool(define_tool(id="t", execute=twice))
+
+
+async def test_an_outage_just_before_an_undo_leaves_that_undo_to_the_continuation(virtual_clock):
+    class FailsAtTheUndo(MemoryStore):
+        is_back = False
+
+        async def commit(self, commit):
+            if not self.is_back and any(b"undo_seat" in entry for entry in commit.entries):
+                raise StoreError("down")
+            await super().commit(commit)
+
+    trip = Trip(durable(SEAT, SOLD_OUT), store=FailsAtTheUndo())
+    error = await failure(trip.start(), StoreError)
+    trip.store.is_back = True
+    run = await trip.go_on(error.run)
+    assert trip.ledger == ["seat", "-seat"]
+    assert "Undone: seat" in run.output
+
+
+async def test_progress_from_before_a_shutdown_outlasts_a_later_pause(virtual_clock):
+    async def report(context):
+        context.emit_progress("half way")
+
+    trip = Trip(durable(report, SLOW, CHARGE), store=MemoryStore())
+    with trio.move_on_after(1):
+        await trip.start(on_cancel="suspend")
+    await trip.go_on()
+    await trip.go_on(reruns=["c1/slow:1"])
+    run = await trip.go_on(approvals=["c1/charge:1"])
+    assert run.steps[0].tool_results[0].preliminary_results == ["half way"]
+
+
+async def test_a_message_that_a_sub_agent_never_read_reaches_its_parents_model():
+    child = create_agent(id="child", human_review=lambda request: Review("look"))
+    parent = create_agent(id="parent", tools=[child.as_tool()])
+    client = ScriptedClient(ToolCall("c", "child", {"input": "draft it"}), "a draft", "done")
+    run = await parent.run("go", client=client)
+    await parent.continue_run(run, client=client, rejections=["c"], human_input="Ask Ada first.")
+    assert "Ask Ada first." in client.requests[-1].messages[-1].text
+
+
+async def test_rerunning_a_durable_call_that_was_not_undone_goes_on_from_its_last_call(
+    virtual_clock,
+):
+    trip = Trip(durable(SEAT, effect("pack", 60, idempotent=True)), store=MemoryStore())
+    with trio.move_on_after(1):
+        await trip.start(on_cancel="suspend")
+    run = await attrs.evolve(trip.agent, tools=[]).continue_run("r", **trip.options)
+    assert pending(run) == [("c1", "interrupted")]
+    await trip.go_on(reruns=["c1"])
+    assert trip.ledger == ["seat", "pack"]
+
+
+async def test_a_message_for_a_run_that_the_store_has_been_asked_to_cancel_is_kept(virtual_clock):
+    trip = Trip(durable(SEAT, CHARGE), store=MemoryStore())
+    await trip.start()
+    await trip.store.cancel("r")
+    run = await trip.go_on(human_input="Try Tuesday.")
+    assert (run.status, run.messages[-1].text) == ("cancelled", "Try Tuesday.")

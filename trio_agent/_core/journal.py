@@ -218,6 +218,7 @@ class Decided(_Entry, frozen=True, tag="decided"):
     arguments: str | None = None
     input: Any = UNSET  # what the approval of an edit covers
     at: float | None = None
+    goes_on: bool = False  # a durable call is rerun with the calls that it has made, and not afresh
 
 
 class CallStarted(_Entry, frozen=True, tag="call_started"):

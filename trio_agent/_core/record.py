@@ -461,9 +461,10 @@ def _decide(call: CallRecord, entry: j.Decided) -> None:
         call.original = call.original or call.call
         call.call = ToolCall(call.call.id, call.call.name, entry.arguments)
         call.approved_input = entry.input
-    elif entry.decision == "rerun" and call.durable and call.ended is not None:
+    elif entry.decision == "rerun" and call.durable and call.ended and not entry.goes_on:
         # It starts again from nothing, where entering it again would go on from its last call.
         call.calls, call.child, call.advanced, call.progress = {}, None, None, ()
+        call.ended = replace(call.ended, progress=(), progress_dropped=0)
         call.undone, call.restarts = False, call.restarts + 1
     call.decided, call.waits = entry, None
     call.permitted = entry.decision in ("approval", "edit", "rerun")
@@ -473,6 +474,8 @@ def _start(call: CallRecord, entry: j.CallStarted) -> None:
     call.before_start = replace(call, before_start=None)
     if call.started_at is None or not entry.durable or call.permitted:
         call.started_at = entry.at
+    if entry.durable and call.ended is not None:  # it was cut off, and will not repeat its progress
+        call.progress = call.ended.progress
     call.started, call.ended, call.waits, call.permitted = entry, None, None, False
 
 

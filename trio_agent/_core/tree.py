@@ -167,7 +167,21 @@ def report_on(call: CallRecord) -> str:
     for fate, names in groups.items():
         more = f", and {len(names) - _MOST_REPORTED} more" if len(names) > _MOST_REPORTED else ""
         sentences.append(f"{fate}: {', '.join(names[:_MOST_REPORTED])}{more}.")
+    for each in descendants([call]):
+        if each.child is not None:
+            unread = _unread_messages(each.child)
+            sentences += [
+                f"A person's message that its agent never read: {text}" for text in unread
+            ]
     return " ".join(sentences)
+
+
+def _unread_messages(record: Record) -> list[str]:
+    """What people have said to a sub-agent, in answer to a review, since its last reply."""
+    if not record.steps:
+        return []
+    since = record.messages[record.steps[-1].position :] + [each.message for each in record.queued]
+    return [each.text for each in since if each.role == "user" and not each.from_library]
 
 
 def _fate(call: CallRecord) -> str | None:

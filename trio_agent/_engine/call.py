@@ -19,7 +19,7 @@ import trio
 from msgspec.structs import replace
 
 from .._core import events as e, journal as j
-from .._core.errors import ToolCancelled, describe, logger, ungroup
+from .._core.errors import AgentError, ToolCancelled, describe, logger, ungroup
 from .._core.model import Usage
 from .._core.record import CallRecord
 from .._schema.schema import Invalid
@@ -98,8 +98,8 @@ class Call:
                 with self.signal.new_scope() if self._may_wait_to_start() else _NO_SCOPE:
                     await trio.lowlevel.checkpoint_if_cancelled()
                     await self._prepare()
-                    await self._write_ahead()
-                    self._started, self._send = True, send
+                    if await self._write_ahead():
+                        self._started, self._send = True, send
         except BaseException as error:
             self.seen.caught(error)
         # A tool with `on_tool_called` may pause without having done anything.
@@ -198,16 +198,19 @@ class Call:
             await take_token(threads := tool_thread_limiter(), self)
             self._thread_limiter = threads
 
-    async def _write_ahead(self) -> None:
+    async def _write_ahead(self) -> bool:
         site, tool, call_id = self.site, self.tool, self.record.call.id
         repeatable, undoable = tool.idempotent or tool.read_only, tool.undo is not None
         site.write(j.CallStarted(call_id, site.now(), repeatable, tool.durable, undoable))
         try:
             await site.save()
             await trio.lowlevel.checkpoint_if_cancelled()
-        except BaseException:
+        except BaseException as error:
             site.write(j.CallWithdrawn(call_id))
+            if isinstance(error, AgentError):  # the store's: it fails the run, and not this call
+                return False
             raise
+        return True
 
     def _through_middleware(
         self, depth: int, context: ToolContext[Any], input: Any

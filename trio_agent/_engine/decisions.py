@@ -226,7 +226,9 @@ class Decider:
                 self._write(each, rejection(call, why, self._now))
             return
 
-        decided = j.Decided(call_id, decision.kind, self._by, at=self._now)
+        # Starting afresh would do again, and forget, whatever has not been undone.
+        goes_on = decision.kind == "rerun" and tree.owes_undos(call)
+        decided = j.Decided(call_id, decision.kind, self._by, at=self._now, goes_on=goes_on)
         if decision.kind == "rejection":
             reason = decision.value and valid_text(decision.value)
             why = f"The call was rejected: {reason}" if reason else "The call was rejected."

@@ -32,7 +32,7 @@ from .control import Control, OnCancel
 from .conversation import Predecessors, check_is_new
 from .decisions import Decider, gather
 from .failures import prevailing
-from .inbox import stamped, user_message
+from .inbox import input_entry, stamped, user_message
 from .listener import GRACE, OnEvent
 from .loop import ask_again_if_cut_short
 from .options import OPTIONS, Options, find_agent
@@ -254,11 +254,14 @@ async def resume(agent: Options, run: Run[Any] | str, arguments: Mapping[str, An
         parts.writer.write(
             j.Resumed(parts.sources.new_id(), parts.sources.now(), by, own.unsaved, own.saved)
         )
+        message = message and await _checked(message, runner, found.run)
         if found.stored is not None and found.stored.cancel_request is not None:
             runner.cancel(found.stored.cancel_request.reason)
+            if message is not None:  # for whoever takes the conversation up next
+                parts.writer.write(input_entry(record, message, parts.sources))
         else:
             decider = Decider(parts, by)
-            await decider.apply(decisions, message and await _checked(message, runner, found.run))
+            await decider.apply(decisions, message)
             runner.opening_events += decider.events
             _check_old_input_again(runner)
             ask_again_if_cut_short(parts, previous_status)
