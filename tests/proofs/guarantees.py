@@ -182,10 +182,18 @@ def _check_siblings(x):
 
 def check_events(x):
     events = x.events
+    check_event_structure(events, x.before is None, x.run)
+    announced = {event.tool_call_id for event in events if event.type == "tool.started"}
+    for start in x.starts:
+        assert start.run_id != x.run.id or start.early or start.call_id in announced, "9: unseen"
+
+
+def check_event_structure(events, is_new, run):
     assert [event.seq for event in events] == list(range(len(events))), "9: seq"
-    assert events[0].type == ("run.started" if x.before is None else "run.resumed"), "9: first"
+    assert events[0].type == ("run.started" if is_new else "run.resumed"), "9: first"
     assert [event for event in events if isinstance(event, RunEndedEvent)] == events[-1:], "9: last"
-    assert events[-1].type == f"run.{x.run.status}", "9: the last event is not the run's status"
+    status = "cancelled" if run.status == "running" else run.status  # it was released
+    assert events[-1].type == f"run.{status}", "9: the last event is not the run's status"
     times = [event.timestamp for event in events]
     assert times == sorted(times), "4: events are out of order"
     opened = set()
@@ -205,6 +213,3 @@ def check_events(x):
                 opened.remove(key)
                 assert family != "step" or not opened, "9: a step ended before its parts"
     assert not opened, "9: something started and did not end"
-    announced = {event.tool_call_id for event in events if event.type == "tool.started"}
-    for start in x.starts:
-        assert start.run_id != x.run.id or start.early or start.call_id in announced, "9: unseen"
