@@ -95,10 +95,12 @@ class DurableCall(Call):
         if self._nested is None:
             raise RuntimeError(f"context.{method} works only while the durable tool is running")
         self._write_advance()
+        self.site.publish(self.publish_progress)  # so that it comes before the nested call's events
         return self._nested
 
     async def work(self) -> None:
         self._entered_at = trio.current_time()
+        self.site.publish(self.publish_start)  # so that it comes before the events from inside it
         await super().work()
 
     async def _enter_tool(self, input: Any, context: ToolContext[Any]) -> Any:
