@@ -21,6 +21,7 @@ from trio_agent.clients._schemas import normalized, tool_parameters
 from trio_agent.clients._strict import ANTHROPIC_OUTPUT, OPENAI, StrictOutput, strict_output
 from trio_agent.clients._text_filters import AnswerFilter
 
+from . import native
 from .sending import mocked, sent
 from .server import HELLO
 
@@ -327,11 +328,31 @@ async def test_a_model_a_list_or_a_union_is_a_strict_output_and_comes_back_as_it
             async with agent.stream("Go", client=client) as stream:
                 text = "".join([piece async for piece in stream.text()])
                 run = await stream.result()
+        *_, whole = [partial async for partial in stream.partial_output()]
+        assert pydantic.TypeAdapter(wanted).validate_python(whole) == value
         assert (run.output, text, len(bodies)) == (value, run.messages[-1].text, 2)
         form = output_format(bodies[0])
         assert form["strict"]
         CHECKERS[model](form["schema"], strict=True)
         assert jsonschema_rs.is_valid(form["schema"], answer)
+
+
+async def test_gemini_and_bedrock_enforce_the_wrapper_of_a_union():
+    agent = create_agent(id="a", output_schema=Cat | Dog)
+    answer = {"result": {"kind": "Cat", "data": {"kind": "cat"}}}
+    schemas = []
+    for model, write in ((native.GEMINI, native.gemini), (native.CLAUDE, native.converse)):
+        async with native.mocked(model, write({"text": json.dumps(answer)})) as (client, bodies):
+            assert (await agent.run("Go", client=client)).output == Cat(kind="cat")
+        if model == native.GEMINI:
+            schemas.append(bodies[0]["generationConfig"]["responseJsonSchema"])
+        else:
+            structure = bodies[0]["outputConfig"]["textFormat"]["structure"]
+            schemas.append(json.loads(structure["jsonSchema"]["schema"]))
+    check_anthropic(schemas[1], strict=True)
+    for schema in schemas:
+        assert jsonschema_rs.is_valid(schema, answer)
+        assert not jsonschema_rs.is_valid(schema, {"result": answer["result"] | {"kind": "Dog"}})
 
 
 async def test_a_constraint_that_claude_cannot_enforce_is_described_and_still_validated():
