@@ -38,18 +38,16 @@ class Toolset(Protocol[Deps_contra]):
         ...
 
 
-# `Tools` has two odd members, so that checkers can infer `Deps` from a list in which some tools say
-# nothing about it. pyright matches those tools with `_NeedsNoDeps`, and so ignores them. mypy keeps
-# a list's item types apart only if the type that it expects is recursive; nothing is that tuple.
+# An agent's `tools`: a list of tools and toolsets, or one toolset. Each checker needs a different
+# hint to infer `Deps` from a list in which some tools say nothing about it.
 MYPY = False
 if MYPY:
-    _NeedsNoDeps: TypeAlias = Never
+    # mypy keeps the items' types apart only if it expects a recursive type. Nothing is that tuple.
+    Tools: TypeAlias = (
+        Iterable[Tool[Deps] | Toolset[Deps]] | Toolset[Deps] | tuple[Never, "Tools[Deps]"]
+    )
 else:
-    _NeedsNoDeps: TypeAlias = Tool[object] | Toolset[object]
-
-Tools: TypeAlias = (
-    Iterable[Tool[Deps] | Toolset[Deps] | _NeedsNoDeps]
-    | Toolset[Deps]
-    | tuple[Never, "Tools[Deps]"]
-)
-"""An agent's `tools`: a list of tools and toolsets, or one toolset."""
+    # pyright matches those tools with `object`, and so ignores them.
+    Tools: TypeAlias = (
+        Iterable[Tool[Deps] | Toolset[Deps] | Tool[object] | Toolset[object]] | Toolset[Deps]
+    )
