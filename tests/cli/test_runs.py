@@ -92,6 +92,37 @@ def test_a_review_is_shown_with_its_id_and_decided_by_it(cli, store, stored, res
     assert "completed" in resume(run, "--approve", second, agent="app:reviewed").out
 
 
+def test_a_waiting_run_goes_on_once_it_has_its_delivery(cli, store, stored, resume, model):
+    run = stored([call("book", nap=0)])
+    assert "ticket [c1/ticket] waits for a delivery" in cli("show", run, *store).out
+    assert resume(run).out.endswith(f"{run}: waiting, 1 step\n")
+
+    assert "not JSON" in cli("deliver", run, "ticket", "T-1", *store).complaint
+    assert "no run 'other'" in cli("deliver", "other", "ticket", *store).complaint
+    assert cli("deliver", run, "ticket", '"T-1"', *store).status == 0
+    assert "the first stands" in cli("deliver", run, "ticket", '"T-2"', *store).complaint
+    assert cli("runs", *store).out.split()[4] == "DUE"
+    model.replies.append(["Booked."])
+    assert "for ticket is over" in resume(run).out
+    assert (model.requests[-1][-1]["content"], done()) == ("T-1", ["held"])
+    assert "completed" in cli("cancel", run, *store).complaint
+
+
+def test_a_run_with_nothing_to_undo_is_cancelled_at_once(cli, store, stored):
+    run = stored([call("refund", amount=5)])
+    result = cli("cancel", run, *store, "--reason", "fraud")
+    assert (result.status, result.out) == (0, f"{run}: cancelled (fraud), 1 step\n")
+
+
+def test_resume_does_the_undos_of_a_cancelled_run(cli, store, stored, resume):
+    run = stored([call("book", pay=True)])
+    assert "The request is saved" in cli("cancel", run, *store).out
+    result = resume(run)
+    assert (result.status, done()) == (0, ["held", "released"])
+    assert "↳ undo_hold" in result.out
+    assert "  ↳ hold [hold:1] completed, then undone" in cli("show", run, *store).out
+
+
 def test_a_wrong_decision_is_one_line_and_changes_nothing(cli, store, stored, resume):
     run = stored([call("refund", amount=5)])
     before = cli("show", run, *store, "--json").out

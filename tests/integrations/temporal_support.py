@@ -126,7 +126,29 @@ async def explode():
     raise KeyError("boom")
 
 
-AGENT = create_agent(id="clerk", tools=[charge, fetch, refund, dump, explode], max_steps=40)
+async def release(_input, _result, context):
+    context.deps.add("release")
+
+
+@tool(undo=release)
+async def reserve(context: ToolContext):
+    context.deps.add("reserve")
+
+
+@tool(durable=True)
+async def book(
+    context: ToolContext, hold: bool = False, nap: float | None = None, within: float | None = None
+):
+    await context.call(reserve, {})
+    if hold:
+        await context.call(fetch, {"hold": True})
+    if nap is not None:
+        return await context.sleep(nap)
+    return await context.wait_for("ticket", timeout=within)
+
+
+TOOLS = [charge, fetch, refund, dump, explode, book]
+AGENT = create_agent(id="clerk", tools=TOOLS, max_steps=40)
 
 
 def call(name, **arguments):

@@ -1,5 +1,6 @@
 """What needs no server: replaying a recorded history, and refusing bad arguments."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -8,14 +9,19 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 from temporalio import workflow
-from temporalio.client import WorkflowHistory
+from temporalio.client import WorkflowHistory, WorkflowUpdateFailedError
+from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Replayer
 
+from trio_agent import RunConflictError
 from trio_agent.integrations.asyncio import Bridge
 from trio_agent.integrations.temporal import (
     AgentWorkflow,
+    Decisions,
     RunHandle,
+    RunRequest,
+    Status,
     create_worker,
     start_run,
     workflow_runner,
@@ -27,6 +33,8 @@ from .temporal_support import AGENT, Planned
 
 # Steps, a pause, a refused decision, an approval, and a cancellation in the middle of a call.
 RECORDED = Path(__file__).with_name("temporal_history.json")
+# A timer, a pause, a delivery, an approval, and a cancellation while the run waits.
+RECORDED_WAITS = RECORDED.with_name("temporal_history_waits.json")
 
 
 async def replay(history):
@@ -34,9 +42,10 @@ async def replay(history):
     await replayer.replay_workflow(WorkflowHistory.from_json("recorded", history))
 
 
+@pytest.mark.parametrize("path", [RECORDED, RECORDED_WAITS], ids=["0.1.0", "0.2.0"])
 @on_asyncio
-async def test_a_history_recorded_by_the_first_release_replays():
-    history = json.loads(RECORDED.read_text())
+async def test_a_history_that_a_release_recorded_replays(path):
+    history = json.loads(path.read_text())
     await replay(history)
     other = json.dumps(history).replace("trio_agent.halt", "trio_agent.step")
     with pytest.raises(workflow.NondeterminismError):
@@ -54,6 +63,7 @@ async def test_a_history_recorded_by_the_first_release_replays():
         ({"conversation": 5}, TypeError, "conversation"),
         ({"run_id": ""}, ValueError, "run_id"),
         ({"agent": None}, TypeError, "agent"),
+        ({"poll_interval": 0}, ValueError, "poll_interval"),
         ({"heartbeat_timeout": 0}, ValueError, "heartbeat_timeout"),
     ],
 )
@@ -87,6 +97,20 @@ async def test_wait_outlasts_a_time_with_no_worker_but_not_a_missing_run():
     )
     with pytest.raises(RPCError, match="NOT_FOUND"):
         await RunHandle(temporal, "r").wait(0)
+
+
+@pytest.mark.parametrize(("now", "updates"), [("waiting_for_human", 2), ("running", 1)])
+@on_asyncio
+async def test_a_decision_that_arrives_together_with_its_pause_is_sent_again(now, updates):
+    with pytest.raises(ApplicationError) as early:
+        AgentWorkflow(RunRequest("clerk", "r")).check_decisions(Decisions())
+    temporal, done = Mock(), Status("r", "completed")
+    handle = temporal.get_workflow_handle_for.return_value
+    handle.execute_update = AsyncMock(side_effect=[WorkflowUpdateFailedError(early.value), done])
+    handle.query = AsyncMock(return_value=Status("r", now))
+    with pytest.raises(RunConflictError) if now == "running" else contextlib.nullcontext():
+        assert await RunHandle(temporal, "r").decide(approvals=["1"]) == done
+    assert handle.execute_update.await_count == updates
 
 
 def test_without_the_extra_the_error_names_it():

@@ -287,15 +287,94 @@ async def test_a_worker_that_shuts_down_lets_its_step_finish(site):
 
 
 @on_asyncio
-async def test_a_step_that_a_shutdown_cancels_goes_on_at_the_next_worker(site):
+async def test_a_step_that_a_shutdown_cancels_undoes_nothing_and_goes_on_elsewhere(site):
     async with site.connected():
         async with site.worker(graceful_shutdown_timeout=timedelta()):
-            handle = await site.start([call("charge"), call("fetch", hold=True)], "done")
+            handle = await site.start([call("book", hold=True, nap=0)], "done")
             await until(lambda: "fetch" in site.ledger.names())
         site.ledger.gate.touch()
         async with site.worker():
             assert (await handle.result()).output == "done"
-    assert site.ledger.names() == ["charge", "fetch", "fetch:cleaned", "fetch"]
+    assert site.ledger.names() == ["reserve", "fetch", "fetch:cleaned", "fetch"]
+
+
+@on_asyncio
+async def test_timers_end_a_sleep_a_wait_and_a_pause_that_nobody_decides(site):
+    agent = attrs.evolve(AGENT, pause_timeout=1, on_tool_error="return-to-model")
+    async with site.working(agent):
+        calls = call("book", nap=1), call("book", within=1), call("refund")
+        handles = [await site.start([each], "done") for each in calls]
+        assert [(await each.result()).output for each in handles] == ["done"] * 3
+        results = [(await site.load(each)).steps[0].tool_results[0] for each in handles]
+        assert [each.outcome for each in results] == ["completed", "failed", "rejected"]
+        assert sorted(site.ledger.names()) == ["release", "reserve", "reserve"]
+        for handle in handles:
+            await histories(site, handle)
+
+
+@on_asyncio
+async def test_a_delivery_wakes_a_waiting_run_or_comes_early(site):
+    async with site.working():
+        handle = await site.start([call("book", within=1e12)], "done")
+        status = await handle.wait(0.05)
+        assert (status.status, pending(status)) == ("waiting", [("0.0/ticket", "delivery")])
+        assert status.wake_at == (await site.load(handle)).wake_at
+        with pytest.raises(TypeError, match="name must be a string"):
+            await handle.deliver(5)
+        assert [await handle.deliver("other", n) for n in range(2)] == [True, False]
+        assert await handle.status() == status
+        assert await handle.deliver("ticket", {"seat": 4})
+        assert (await handle.wait(0.05)).output == "done"
+        assert (await site.load(handle)).steps[0].tool_results[0].result == {"seat": 4}
+        with pytest.raises(RunConflictError):
+            await handle.deliver("late")
+        await histories(site, handle)
+
+        early = await site.start([call("book")], "done")
+        assert await early.deliver("ticket")
+        assert (await early.result()).output == "done"
+        await histories(site, early)
+
+
+@on_asyncio
+async def test_a_paused_workflow_notices_what_is_done_through_the_store(site):
+    async with site.working():
+        calls = call("book"), call("book"), call("refund")
+        handles = [await site.start([each], "done") for each in calls]
+        for handle in handles:
+            await handle.wait(0.05)
+        await site.bridge.call(site.store.deliver, handles[0].run_id, "ticket")
+        for handle in handles[1:]:
+            await site.bridge.call(site.store.cancel, handle.run_id, "fraud")
+        endings = [await handle.result() for handle in handles]
+        assert [(each.status, each.stop_reason) for each in endings] == [
+            ("completed", None), ("cancelled", "fraud"), ("cancelled", "fraud"),
+        ]  # fmt: skip
+        assert site.ledger.names() == ["reserve", "reserve", "release"]
+
+
+@pytest.mark.parametrize("hold", [False, True])
+@on_asyncio
+async def test_cancelling_undoes_a_durable_call_that_is_waiting_or_running(site, hold):
+    async with site.working():
+        handle = await site.start([call("book", hold=hold)])
+        await (until(lambda: "fetch" in site.ledger.names()) if hold else handle.wait(0.05))
+        await handle.cancel()
+        assert (await handle.result()).status == (await site.load(handle)).status == "cancelled"
+        assert (site.ledger.names().count("release"), site.ledger.names()[-1]) == (1, "release")
+        await histories(site, handle)
+
+
+@on_asyncio
+async def test_a_terminated_run_is_undone_when_its_conversation_goes_on(site):
+    async with site.working():
+        handle = await site.start([call("book")], "done", conversation="c")
+        await handle.wait(0.05)
+        with pytest.raises(RunConflictError, match="durable call"):
+            await (await site.start("hello", conversation="c")).result()
+        await handle.workflow.terminate()
+        assert (await (await site.start("hello", conversation="c")).result()).output == "done"
+        assert site.ledger.names() == ["reserve", "release"]
 
 
 async def strike(site, workers, name, number):

@@ -8,6 +8,7 @@ import trio
 
 from trio_agent import (
     AgentError,
+    GuardrailError,
     ModelResponse,
     Review,
     StoreError,
@@ -17,11 +18,11 @@ from trio_agent import (
     step_count_is,
 )
 from trio_agent._core import steps as views
-from trio_agent.integrations.temporal import Decisions, Start, _journals
+from trio_agent.integrations.temporal import Decisions, Delivery, Start, _journals
 from trio_agent.integrations.temporal._messages import Order
-from trio_agent.integrations.temporal._steps import Steps
-from trio_agent.stores import MemoryStore
-from trio_agent.testing import ScriptedClient
+from trio_agent.integrations.temporal._steps import MARK, NothingNew, Steps
+from trio_agent.stores import MemoryStore, recover_runs
+from trio_agent.testing import ScriptedClient, seeded_clock
 
 from .temporal_support import AGENT, Ledger, Planned, call
 
@@ -32,8 +33,22 @@ def ledger(tmp_path):
 
 
 @pytest.fixture
-def steps(ledger):
-    return Steps({"clerk": AGENT}, Planned(), MemoryStore(), ledger, None)
+def clock():
+    return seeded_clock()
+
+
+@pytest.fixture
+def closed():
+    """The ids of the workflows that have closed."""
+    return set()
+
+
+@pytest.fixture
+def steps(ledger, closed):
+    async def is_open(workflow_id):
+        return workflow_id not in closed
+
+    return Steps({"clerk": AGENT}, Planned(), MemoryStore(), ledger, None, is_open)
 
 
 def first(*plan, run_id="r", **start):
@@ -97,13 +112,25 @@ async def test_a_run_in_steps_ends_as_it_would_in_one_piece(steps, plan, options
     assert str(got.error).split(":")[0] == str(whole.error).split(":")[0]
 
 
-async def test_a_retry_adds_a_persons_message_once(steps):
+@pytest.mark.parametrize("approvals", [["0.0"], []])
+async def test_a_retry_adds_a_persons_message_once(steps, approvals):
     paused = await twice(steps, first([call("refund")], "done"))
-    order = following(paused, approvals=["0.0"], human_input="hurry", by="ana")
+    order = following(paused, approvals=approvals, human_input="hurry", by="ana")
     assert (await twice(steps, order)).refusal is None
     run = await steps.store.load("r")
     assert [message.text for message in run.messages].count("hurry") == 1
-    assert steps.deps.names() == ["refund"]
+    assert steps.deps.names() == ["refund"] * len(approvals)
+
+
+async def test_a_message_that_a_guardrail_refuses_is_refused_to_its_sender(steps):
+    def guardrail(text):
+        if text == "rude":
+            raise GuardrailError("no")
+
+    steps = attrs.evolve(steps, options=lambda _: {"input_guardrails": [guardrail]})
+    paused = await steps.step(first([call("refund")], "done"), 1)
+    report = await steps.step(following(paused, human_input="rude"), 1)
+    assert (report.refusal.type, report.status) == ("GuardrailError", paused.status)
 
 
 async def test_a_retry_knows_its_own_decision_about_a_sub_agents_call(steps):
@@ -115,17 +142,18 @@ async def test_a_retry_knows_its_own_decision_about_a_sub_agents_call(steps):
 
 
 @pytest.mark.parametrize("attempt", [1, 2])
-async def test_a_decision_is_refused_if_someone_outside_temporal_decided_first(steps, attempt):
+@pytest.mark.parametrize("decisions", [{"approvals": ["0.0"]}, {"human_input": "hurry"}])
+async def test_a_decision_is_refused_if_someone_outside_temporal_decided_first(
+    steps, attempt, decisions
+):
     paused = await steps.step(first([call("refund")], "done"), 1)
     await AGENT.continue_run("r", client=Planned(), store=steps.store, rejections=["0.0"])
-    report = await steps.step(following(paused, approvals=["0.0"]), attempt)
+    report = await steps.step(following(paused, **decisions), attempt)
     assert (report.refusal.type, report.status.status) == ("RunConflictError", "completed")
     assert steps.deps.names() == []
 
 
-async def test_an_attempt_waits_for_an_earlier_one_that_is_still_at_work(
-    steps, ledger, autojump_clock
-):
+async def test_an_attempt_waits_for_an_earlier_one_that_is_still_at_work(steps, clock, ledger):
     order, reports = first([call("charge", hold=True)], "done"), []
 
     async def attempt(number):
@@ -141,9 +169,7 @@ async def test_an_attempt_waits_for_an_earlier_one_that_is_still_at_work(
     assert (reports[0].status.steps, ledger.names()) == (1, ["charge"])
 
 
-async def test_a_result_that_the_store_missed_is_saved_when_it_comes_back(
-    steps, ledger, autojump_clock
-):
+async def test_a_result_that_the_store_missed_is_saved_when_it_comes_back(steps, clock, ledger):
     class Flaky(MemoryStore):
         async def commit(self, commit):
             if ledger.names() and trio.current_time() < 100:
@@ -151,9 +177,9 @@ async def test_a_result_that_the_store_missed_is_saved_when_it_comes_back(
             await super().commit(commit)
 
     steps, order = attrs.evolve(steps, store=Flaky()), first([call("charge")], "done")
-    with pytest.raises(StoreError):
-        await steps.step(order, 1)
-    assert (await steps.step(order, 2)).status.output == "done"
+    report = await steps.step(order, 1)
+    assert trio.current_time() >= 100
+    assert (await steps.step(following(report), 1)).status.output == "done"
     assert ledger.names() == ["charge"]
 
 
@@ -192,7 +218,7 @@ async def test_options_are_given_the_runs_metadata_at_every_step(steps):
     assert seen == [("r", "clerk", 7)] * 2
 
 
-async def test_a_retry_never_accepts_a_review_that_nobody_has_seen(steps, ledger, autojump_clock):
+async def test_a_retry_never_accepts_a_review_that_nobody_has_seen(steps, clock, ledger):
     reviewed = attrs.evolve(AGENT, human_review=lambda _: Review("look"))
     boss = create_agent(
         id="clerk", tools=[reviewed.as_tool(id="ask"), *AGENT.tools], tool_concurrency=2
@@ -269,3 +295,166 @@ async def test_cancelling_a_run_that_its_conversation_has_left_behind_is_not_ret
     between = await steps.step(first(GOOD, "done", conversation="c"), 1)
     await AGENT.run("hi", client=ScriptedClient("ok"), store=steps.store, conversation="c")
     assert await steps.halt(following(between), 1) == between
+
+
+async def test_stepping_saves_no_option_so_the_run_can_be_continued_anywhere(steps):
+    await steps.step(first(GOOD, GOOD, GOOD, "done"), 1)
+    run = await AGENT.continue_run("r", client=Planned(), store=steps.store, deps=steps.deps)
+    assert run.output == "done"
+
+
+@pytest.mark.parametrize(
+    ("option", "ending"),
+    [({"max_steps": 3}, "failed"), ({"stop_when": step_count_is(3)}, "stopped")],
+)
+async def test_a_run_from_outside_keeps_its_own_limits_and_is_marked(steps, option, ending):
+    options = {"client": Planned(), "store": steps.store, "run_id": "r"}
+    await AGENT.run([[call("refund")], GOOD], **options, **option)
+    paused = await steps.look(Order("clerk", "r", 0, 0, "workflow-1"), 1)
+    assert [each.name for each in (await steps.store.read("r")).deliveries] == [MARK]
+    reports = [await steps.step(following(paused, approvals=["0.0"]), 1)]
+    while reports[-1].status.status == "running":
+        reports.append(await steps.step(following(reports[-1]), 1))
+    assert [report.status.steps for report in reports] == [1, 2, 3]
+    assert reports[-1].status.status == ending
+
+
+async def test_recover_runs_does_not_wake_a_workflows_run(steps, clock):
+    await steps.step(first([call("book", nap=5)], "done"), 1)
+    with trio.move_on_after(100):
+        await recover_runs(steps.store, AGENT, client=Planned(), deps=steps.deps)
+    assert (await steps.store.load("r")).status == "waiting"
+
+
+async def test_cancelling_the_workflow_reaches_a_run_that_is_being_continued_outside(steps, clock):
+    async def outside():
+        plan = [[call("book", hold=True)], [call("charge")]]
+        await AGENT.run(plan, client=Planned(), store=steps.store, deps=steps.deps, run_id="r")
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(outside)
+        await trio.sleep(1)
+        report = await steps.halt(Order("clerk", "r", 0, 0, "workflow-1"), 1)
+    assert report.status.status == "cancelled"
+    assert steps.deps.names() == ["reserve", "fetch", "fetch:cleaned", "release"]
+
+
+async def test_a_sleeping_run_goes_on_only_once_it_is_due(steps, clock):
+    asleep = await twice(steps, first([call("book", nap=30 * 86400)], "done"))
+    assert (asleep.status.status, asleep.status.pause.reason) == ("waiting", "sleep")
+    assert asleep.status.wake_at == (await steps.store.load("r")).wake_at
+    assert await steps.step(following(asleep), 1) == asleep
+    await trio.sleep(30 * 86400)
+    between = await twice(steps, following(asleep))
+    assert (await steps.step(following(between), 1)).status.output == "done"
+    assert steps.deps.names() == ["reserve"]
+
+
+def delivering(order, name, value=None):
+    return replace(order, delivery=Delivery(name, value))
+
+
+async def test_a_delivery_is_saved_once_and_wakes_only_a_run_that_waits_for_it(steps):
+    start = first([call("book")], "done")
+    assert (await steps.deliver(delivering(start, "ticket"), 1)).too_early
+    order = following(await steps.step(start, 1))
+    other = await steps.deliver(delivering(order, "other"), 1)
+    assert (other.is_first, other.wakes) == (True, False)
+    with pytest.raises(NothingNew):
+        await steps.watch(order, 1)
+    assert (await steps.deliver(delivering(order, ""), 1)).refusal.type == "ValueError"
+
+    for attempt, value, is_first in (1, "T-1", True), (2, "T-1", True), (1, "T-2", False):
+        receipt = await steps.deliver(delivering(order, "ticket", value), attempt)
+        assert (receipt.is_first, receipt.wakes) == (is_first, True)
+    await steps.watch(order, 1)
+    await steps.step(order, 1)
+    assert (await steps.store.load("r")).messages[-1].text == "T-1"
+
+
+@pytest.mark.parametrize(
+    ("reply", "effects"), [(GOOD, ["fetch"]), ([call("book")], ["reserve", "release"])]
+)
+async def test_a_run_that_is_cancelled_in_the_store_is_not_continued(steps, reply, effects):
+    order = following(await steps.step(first(reply, GOOD), 1))
+    await steps.store.cancel("r", "fraud")
+    await steps.watch(order, 1)
+    status = (await twice(steps, order)).status
+    assert (status.status, status.stop_reason) == ("cancelled", "fraud")
+    assert steps.deps.names() == effects
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_a_step_that_is_cut_off_undoes_nothing_until_the_workflow_halts(
+    steps, clock, cancelled
+):
+    order = first([call("book", hold=True, nap=0)], "done")
+    with trio.move_on_after(1):
+        await steps.step(order, 1)
+    assert steps.deps.names() == ["reserve", "fetch", "fetch:cleaned"]
+    steps.deps.gate.touch()
+    report = await (steps.halt if cancelled else steps.step)(order, 2)
+    assert report.status.status == ("cancelled" if cancelled else "running")
+    assert steps.deps.names()[3:] == ["release" if cancelled else "fetch"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "effects"), [(GOOD, ["fetch"]), ([call("book")], ["reserve", "release"])]
+)
+async def test_a_run_whose_workflow_has_closed_does_not_lock_its_conversation(
+    steps, closed, reply, effects
+):
+    await steps.step(first(reply, "done", conversation="c"), 1)
+    second = first("hello", run_id="r2", conversation="c")
+    assert (await steps.step(second, 1)).refusal.type == "RunConflictError"
+    closed.add("r")
+    assert (await steps.step(second, 1)).status.status == "completed"
+    assert ((await steps.store.load("r")).status, steps.deps.names()) == ("cancelled", effects)
+
+
+async def test_a_child_workflow_with_an_id_of_its_own_is_not_taken_for_a_closed_one(steps, closed):
+    closed.add("r")
+    await steps.step(replace(first(GOOD, "done", conversation="c"), workflow_id="child"), 1)
+    second = first("hello", run_id="r2", conversation="c")
+    assert (await steps.step(second, 1)).refusal.type == "RunConflictError"
+
+
+async def test_a_waiting_run_that_is_not_temporals_is_never_cancelled_for_a_new_one(steps, closed):
+    closed.add("r")
+    options = {"client": Planned(), "store": steps.store, "deps": steps.deps, "conversation": "c"}
+    run = await AGENT.run([[call("book")]], run_id="r", **options)
+    second = first("hello", run_id="r2", conversation="c")
+    assert (await steps.step(second, 1)).refusal.type == "RunConflictError"
+    assert await steps.store.load("r") == run
+
+
+async def test_a_due_run_whose_tool_is_gone_waits_for_a_worker_that_has_it(steps, clock):
+    asleep = await steps.step(first([call("book", nap=5)], "done"), 1)
+    await trio.sleep(5)
+    broken = attrs.evolve(steps, agents={"clerk": create_agent(id="clerk")})
+    with pytest.raises(ValueError, match="no longer has"):
+        await broken.step(following(asleep), 1)
+    assert (await steps.step(following(asleep), 2)).status.status == "running"
+
+
+async def test_a_run_that_kills_three_workers_in_a_row_fails(steps, clock):
+    class Mortal(MemoryStore):
+        dead = False
+
+        async def commit(self, commit):
+            if not self.dead:
+                await super().commit(commit)
+
+    steps = attrs.evolve(steps, store=(store := Mortal()))
+    order = first([call("fetch", hold=True)])
+    for attempt in 1, 2, 3:
+        store.dead = False
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(steps.step, order, attempt)
+            await trio.sleep(store.lease * 2)
+            store.dead = True
+            nursery.cancel_scope.cancel()
+    store.dead = False
+    status = (await steps.step(order, 4)).status
+    assert (status.status, steps.deps.names().count("fetch")) == ("failed", 3)
+    assert "died 3 times" in status.error

@@ -48,6 +48,11 @@ class _EveryRunOptions(AgentOptions[Deps], total=False):
     """A plain or async function that gets each event."""
     on_cancel: OnCancel
     """What a cancellation of the code around the run means."""
+    stop_between_steps: str | None
+    """For a scheduler that runs one step at a time: stop with this reason where the run would ask
+    the model again. Steps that correct a mistake stay together. This is not saved."""
+    steps_used: int
+    """For such a scheduler: the requests that already count towards `max_steps`."""
 
 
 class RunOptions(_EveryRunOptions[Deps], total=False):

@@ -60,12 +60,17 @@ class Loop:
         self._given_calls: dict[str, CheckedCall] = {}
         self._requests = self._repairs = 0
         self._stop_reason: str | None = None
+        self._between_steps: str | None = None
         self._interrupted = False
         self._step_scope: trio.CancelScope | None = None
 
     def stop(self, reason: str) -> None:
         """End the run as `stopped` once its step is over."""
         self._stop_reason = self._stop_reason or reason
+
+    def schedule(self, stop_between_steps: str | None, steps_used: int) -> None:
+        """Take part of a run that a scheduler continues step by step. See `RunOptions`."""
+        self._between_steps, self._requests = stop_between_steps, steps_used
 
     def run_only(self, checked: CheckedCall) -> None:
         """Run the one call of a step that no model made, and stop."""
@@ -125,7 +130,7 @@ class Loop:
         return output
 
     def _count_request(self) -> None:
-        if self._requests == self._parts.agent.max_steps:
+        if self._requests >= self._parts.agent.max_steps:
             raise MaxStepsError(
                 f"the run made {self._requests} requests without an answer: raise max_steps, or "
                 "continue the run"
@@ -274,6 +279,9 @@ class Loop:
             return Ending("stopped", reason or parts.budget.exhausted())
         if finish_reason in REFUSED and not record.queued:
             reason = reason or finish_reason
+        # A stop must not restart the count of mistakes, nor put off a `MaxStepsError`.
+        if not reason and not self._repairs and self._requests < parts.agent.max_steps:
+            reason = self._between_steps
         return Ending("stopped", reason) if reason else None
 
 

@@ -22,10 +22,10 @@ from .._core.loading import is_stored_as
 from .._core.messages import Message, Native
 from .._core.model import ModelClient
 from .._core.record import Record
-from .._core.run import Run, snapshot_of
+from .._core.run import Run, RunStatus, snapshot_of
 from .._core.sources import Sources, current_sources
 from .._core.store import Store, check_name, use_store
-from .._tools.checks import check_client, check_options, check_type
+from .._tools.checks import check_client, check_count, check_options, check_type
 from .._tools.context import as_json
 from .call import ENCLOSING_CALL
 from .control import Control, OnCancel
@@ -43,7 +43,15 @@ from .run import Runner
 from .stop import Budget
 from .writer import State, StoreWriter, Writer
 
-_EVERY_RUN = ("client", "deps", "store", "on_event", "on_cancel")
+_EVERY_RUN = (
+    "client",
+    "deps",
+    "store",
+    "on_event",
+    "on_cancel",
+    "stop_between_steps",
+    "steps_used",
+)
 _NEW_RUN = ("state", "history", "run_id", "metadata", "conversation", "keep_state", "keep_agent")
 _DECISIONS = ("approvals", "rejections", "edits", "tool_outputs", "reruns", "human_input", "by")
 
@@ -57,6 +65,8 @@ class Environment:
     store: Store | None = None
     on_event: OnEvent | None = None
     on_cancel: OnCancel = "end"
+    stop_between_steps: str | None = None
+    steps_used: int = 0
 
     def __attrs_post_init__(self) -> None:
         check_client(self.client)
@@ -71,6 +81,15 @@ class Environment:
             raise ValueError(
                 f"on_cancel must be one of {get_args(OnCancel)}, not {self.on_cancel!r}"
             )
+        if self.stop_between_steps is not None:
+            check_name("stop_between_steps", self.stop_between_steps)
+        if self.steps_used != 0:
+            check_count("steps_used", self.steps_used, 0)
+
+    def runner(self, parts: RunParts, previous_status: RunStatus | None) -> Runner:
+        runner = Runner(parts, previous_status, self.on_event)
+        runner.loop.schedule(self.stop_between_steps, self.steps_used)
+        return runner
 
     def parts(
         self,
@@ -169,9 +188,7 @@ async def _begin(
         record = predecessors.start(began, keep_state, keep_agent)
         prepare_claim = functools.partial(predecessors.make_way_for, began.run_id)
 
-    runner = Runner(
-        environment.parts(own.agent, record, 0, prepare_claim), None, environment.on_event
-    )
+    runner = environment.runner(environment.parts(own.agent, record, 0, prepare_claim), None)
     if message is not None:
         runner.inbox.submit(message)
     if store is not None:
@@ -238,16 +255,14 @@ async def resume(agent: Options, run: Run[Any] | str, arguments: Mapping[str, An
     own = override(agent, options, snapshot.record.latest_start)
     find_agent(own.agent, snapshot.record.active_agent_id)
     if not decisions and message is None and _is_not_due(found):
-        runner = Runner(
-            environment.parts(own.agent, snapshot.record), previous_status, environment.on_event
-        )
+        runner = environment.runner(environment.parts(own.agent, snapshot.record), previous_status)
         runner.unchanged = found.run
         return runner
 
     record = snapshot.record.copy()
     prepare_claim = await _prepare_claim(found, environment.store)
     parts = environment.parts(own.agent, record, found.saved, prepare_claim)
-    runner = Runner(parts, previous_status, environment.on_event)
+    runner = environment.runner(parts, previous_status)
     _check_not_continued(found.run)
     snapshot.continued = not snapshot.stored
     try:

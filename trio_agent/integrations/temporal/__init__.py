@@ -1,6 +1,6 @@
 """Run agents on Temporal: a workflow for each run, and an activity for each step.
 
-The journal stays in a store that the workers share. Temporal holds ids, decisions and a status.
+The journal stays in a store that the workers share. Temporal holds ids, messages and a status.
 """
 
 try:
@@ -11,6 +11,7 @@ except ImportError as error:
 from ._client import RunHandle as RunHandle, continue_run as continue_run, start_run as start_run
 from ._messages import (
     Decisions as Decisions,
+    Delivery as Delivery,
     RunRequest as RunRequest,
     Start as Start,
     Status as Status,

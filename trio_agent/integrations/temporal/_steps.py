@@ -1,16 +1,19 @@
-"""The activities' work, on Trio: one step of a stored run, safe to attempt any number of times.
+"""The work of each activity, on Trio. Each is safe to attempt any number of times.
 
-Every attempt starts from the store. The engine writes each call ahead and fences an old owner, so
-all that is decided here is whether an earlier attempt has done the job already.
+Every attempt starts from the store. The engine saves each call before it runs, and locks out an
+old owner. So this module only has to decide whether an earlier attempt has done the job already.
+
+Cancelling a step never undoes anything, since its worker may only be shutting down. When the
+workflow itself is cancelled, it follows up with `halt`, which does the undos.
 """
 
 import contextlib
+import functools
 import inspect
 import json
-import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 import msgspec
@@ -21,22 +24,34 @@ from trio_agent import (
     AgentError,
     File,
     Image,
-    MaxStepsError,
     ModelClient,
-    Progress,
     Run,
     RunConflictError,
-    RunStatus,
     Store,
     StoreError,
 )
-from trio_agent.stores import Commit
+from trio_agent.stores import StoredJournal
 
 from ._journals import Journals, Seen
-from ._messages import MAX_DETAIL_BYTES, Decisions, Failure, Order, Report, Start, Status, brief
+from ._messages import (
+    MAX_DETAIL_BYTES,
+    PAUSED,
+    Failure,
+    Order,
+    Receipt,
+    Report,
+    Start,
+    Status,
+    brief,
+)
+from ._retries import arguments_of, were_applied
 
 NEXT_STEP = "temporal:next_step"  # the `stop_reason` of a stored run between two activities
-CREATOR = "temporal_run_id"  # the key in a run's metadata
+# Marks a run as Temporal's. It is a key in the metadata of a run that a workflow began. Metadata
+# cannot be changed, so a run that began elsewhere gets a delivery of this name instead.
+MARK = "temporal_run_id"
+_MOST_CRASHES = 3  # as for `recover_runs`
+_OUTAGE_POLL = 1.0  # seconds between attempts to save results while the store is down
 
 
 @attrs.frozen
@@ -44,203 +59,314 @@ class RunInfo:
     """What a worker's `options` function is told about a run."""
 
     id: str
+    """The run's id."""
     agent_id: str
+    """The agent that began it."""
     metadata: dict[str, Any]
+    """The metadata that it began with."""
 
 
 Options = Callable[[RunInfo], Mapping[str, Any] | Awaitable[Mapping[str, Any]]]
 
 
+class NothingNew(Exception):
+    """`watch` raises this so that Temporal tries it again later."""
+
+
 @attrs.frozen
 class Steps:
-    """What these methods raise, Temporal retries. What a retry cannot mend is a `refusal`."""
+    """Temporal retries whatever these methods raise. An error that would only recur is returned."""
 
     agents: Mapping[str, Agent[Any]]
     client: ModelClient
     store: Store
     deps: Any
     options: Options | None
+    is_open: Callable[[str], Awaitable[bool]]  # whether the workflow of that id is still running
     _journals: Journals = attrs.field(
         init=False, default=attrs.Factory(lambda self: Journals(self.store), takes_self=True)
     )
 
+    # The activities
+
     async def look(self, order: Order, _attempt: int) -> Report:
-        seen = await self._journals.at_rest(order.run_id)
-        return _report(seen, self._stranger(order, seen))
+        """Report where the run stands, once nobody holds it."""
+        seen = await self._journals.read(order.run_id)
+        if refusal := self._refusal(order, seen):
+            return _report(None, refusal)
+        await self._mark(order, seen)
+        return _report(await self._journals.once_free(seen))
 
     async def step(self, order: Order, attempt: int) -> Report:
-        seen = await self._journals.at_rest(order.run_id)
-        if refusal := self._stranger(order, seen):
+        """Begin or continue the run, for one step."""
+        seen = await self._journals.read(order.run_id)
+        if refusal := self._refusal(order, seen):
             return _report(None, refusal)
+        await self._mark(order, seen)
+        seen = await self._journals.once_free(seen)
         if seen is not None and seen.position != order.position:
-            if order.decisions and not (attempt > 1 and await self._has_applied(order)):
+            if order.decisions and not (attempt > 1 and were_applied(order, seen.run)):
                 message = f"run {order.run_id} was continued outside Temporal: see its status"
                 return _report(seen, RunConflictError(message))
-            if seen.run.status not in ("running", "cancelled"):  # only the report was lost
+            if not _was_cut_off(seen.run):  # the work is done, and only its report is missing
                 return _report(seen)
             order = replace(order, decisions=None)
+        is_paused = seen is not None and seen.run.status in PAUSED
+        if seen is not None and is_paused and not order.decisions and not _may_be_due(seen):
+            return _report(seen)
 
-        run = seen.run if seen else None
-        arguments = await self._arguments(order, run)
-        arguments |= _one_step(self.agents[order.agent_id], arguments, order, run)
+        arguments = await self._arguments(order, seen.run if seen else None)
+        joins = order.start.conversation if order.start and seen is None else None
+        if joins and (refusal := await self._make_way(joins)):
+            return _report(None, refusal)
         try:
-            await self._work(order, run, arguments)
+            await self._work(order, seen, arguments)
         except Exception as error:
-            if isinstance(error, AgentError) and error.has_run:
-                await self._after_failure(order, error)
-            elif isinstance(error, StoreError) or await self._has_moved(order.run_id, seen):
+            if _includes(error, StoreError):
                 raise
-            else:
+            if not await self._has_grown(order.run_id, seen):
+                if is_paused and not order.decisions:
+                    raise  # there is no caller to tell, and a worker with the right code may come
                 return _report(seen, error)
+            if not _is_the_runs_own(error):
+                raise
         return await self.look(order, attempt)
 
-    async def halt(self, order: Order, attempt: int) -> Report:
-        """Record a cancellation that no step saw, so that nothing takes the run for a live one."""
-        seen = await self._journals.at_rest(order.run_id)
-        if seen is None or self._stranger(order, seen):
+    async def halt(self, order: Order, _attempt: int) -> Report:
+        """Cancel the run in the store, and undo what it owes."""
+        seen = await self._journals.read(order.run_id)
+        if seen is None or _mismatch(order, seen.run):
             return Report()
-        # Unless this worker's agent cannot continue it, or someone else has just done so.
-        with contextlib.suppress(ValueError, RunConflictError):
-            if _is_unfinished(seen.run):
-                await self._save_as_cancelled(order, seen.run)
-            elif seen.run.status == "waiting_for_human":
-                await self.store.commit(_end_of_pause(seen, order))
-        return await self.look(order, attempt)
+        return _report(await self._cancel(seen, None))
 
-    async def _has_moved(self, run_id: str, seen: Seen | None) -> bool:
-        stored = await self.store.read(run_id, seen.position if seen else 0)
-        return stored is not None and bool(stored.entries)
+    async def watch(self, order: Order, _attempt: int) -> None:
+        """Return if the paused run has changed in the store, or has mail that makes it due."""
+        tail = await self.store.read(order.run_id, order.position)
+        if tail is None or tail.entries or tail.cancel_request is not None:
+            return
+        if any(each.name != MARK for each in tail.deliveries):
+            seen = await self._journals.read(order.run_id)
+            if seen is None or _has_awaited_delivery(seen):
+                return
+        raise NothingNew
 
-    async def _has_applied(self, order: Order) -> bool:
-        stored = await self.store.read(order.run_id, order.position)
-        return stored is not None and _were_made(order.decisions or Decisions(), stored.entries)
+    async def deliver(self, order: Order, attempt: int) -> Receipt:
+        """Save the order's delivery, whatever the run is doing."""
+        assert order.delivery is not None
+        name, value = order.delivery.name, order.delivery.value
+        seen = await self._journals.read(order.run_id)
+        if seen is None and order.start is not None:
+            return Receipt(too_early=True)
+        if seen is not None and (refusal := _mismatch(order, seen.run)):
+            return Receipt(refusal=Failure.of(refusal))
+        # An earlier attempt may have saved it, and the run may even have ended since.
+        is_first = attempt > 1 and seen is not None and _delivered(seen.stored, name) == [value]
+        try:
+            is_first = is_first or await self.store.deliver(order.run_id, name, value)
+        except (TypeError, ValueError, RunConflictError) as error:
+            return Receipt(refusal=Failure.of(error))
+        seen = await self._journals.read(order.run_id)
+        return Receipt(
+            is_first, seen is None or seen.run.pause is None or _has_awaited_delivery(seen)
+        )
 
-    def _stranger(self, order: Order, seen: Seen | None) -> Exception | None:
-        """Why this worker must leave the run alone, if it must."""
+    # Whose run it is
+
+    def _refusal(self, order: Order, seen: Seen | None) -> Exception | None:
+        """Why no worker should touch this run, if that is so."""
         if seen is None and order.start is None:
             return ValueError(
                 f"this worker's store has no run {order.run_id!r}: do all workers share one store?"
             )
-        if seen is not None:
-            run = seen.run
-            if order.start is not None and run.metadata.get(CREATOR) != order.creator:
-                return RunConflictError(f"run {order.run_id!r} exists already")
-            if run.agent_id != order.agent_id:
-                return ValueError(f"run {run.id} belongs to agent {run.agent_id!r}")
-        if order.agent_id in self.agents:
-            return None
-        missing = ValueError(
-            f"this worker has no agent {order.agent_id!r}: it has {[*self.agents]}"
-        )
-        if seen is not None:  # so another worker has it, or had it before a deploy
-            raise missing
-        return missing
+        if seen is not None and (refusal := _mismatch(order, seen.run)):
+            return refusal
+        try:
+            self._agent(order.agent_id)
+        except ValueError as missing:
+            if seen is not None:  # so another worker has the agent, or had it before a deploy
+                raise
+            return missing
+        return None
+
+    def _agent(self, agent_id: str) -> Agent[Any]:
+        if agent_id not in self.agents:
+            raise ValueError(f"this worker has no agent {agent_id!r}: it has {[*self.agents]}")
+        return self.agents[agent_id]
+
+    async def _mark(self, order: Order, seen: Seen | None) -> None:
+        """Record which workflow has the run, unless its metadata and its id say so already."""
+        if seen is None or _delivered(seen.stored, MARK):
+            return
+        if order.workflow_id is not None or MARK not in seen.run.metadata:
+            # A cancelled run takes no deliveries until it goes on. The next activity marks it.
+            with contextlib.suppress(RunConflictError):
+                await self.store.deliver(order.run_id, MARK, order.workflow_id or order.run_id)
+
+    async def _has_grown(self, run_id: str, seen: Seen | None) -> bool:
+        stored = await self.store.read(run_id, seen.position if seen else 0)
+        return stored is not None and bool(stored.entries)
+
+    # Running
 
     async def _arguments(self, order: Order, run: Run[Any] | None) -> dict[str, Any]:
+        metadata = run.metadata if run else _metadata(order)
+        arguments = await self._options(RunInfo(order.run_id, order.agent_id, metadata))
+        return arguments | {"stop_between_steps": NEXT_STEP}
+
+    async def _options(self, info: RunInfo) -> dict[str, Any]:
         arguments = {"client": self.client, "deps": self.deps}
         if self.options is not None:
-            metadata = run.metadata if run else _metadata(order)
-            extra = self.options(RunInfo(order.run_id, order.agent_id, metadata))
+            extra = self.options(info)
             arguments |= await extra if inspect.isawaitable(extra) else extra
-        return arguments | {"store": self.store}
+        return arguments | {"store": self.store, "on_cancel": "suspend"}
 
-    async def _work(self, order: Order, run: Run[Any] | None, arguments: dict[str, Any]) -> None:
-        agent, start = self.agents[order.agent_id], order.start
-        if run is not None:
-            # Given a `Run` and not an id, the claim fails unless the journal is still as we saw it.
-            await agent.continue_run(run, **arguments, **vars(order.decisions or Decisions()))
+    async def _work(self, order: Order, seen: Seen | None, arguments: dict[str, Any]) -> None:
+        agent = self._agent(order.agent_id)
+
+        async def go_on(run: Run[Any], **decisions: Any) -> object:
+            used = max(len(run.steps) - order.first_step, 0)
+            return await agent.continue_run(run, **arguments, **decisions, steps_used=used)
+
+        if seen is not None:
+            if seen.run.crashes >= _MOST_CRASHES:
+                agent = attrs.evolve(agent, run_middleware=[*agent.run_middleware, _give_up])
+            # Given a `Run` and not an id, the claim fails if the journal has changed since.
+            await _despite_outages(go_on(seen.run, **arguments_of(order)), go_on)
             return
-        assert start is not None
-        if start.conversation is not None:
-            await self._check_free(start.conversation)
-        await agent.run(
+        if (start := order.start) is None:
+            raise ValueError(f"run {order.run_id!r} was deleted from the store")
+        beginning = agent.run(
             _input(start), run_id=order.run_id, state=start.state, metadata=_metadata(order),
             conversation=start.conversation, **arguments,
         )  # fmt: skip
+        await _despite_outages(beginning, go_on)
 
-    async def _check_free(self, conversation: str) -> None:
-        """Between two steps a run is not held, so the store would let another take its place."""
-        earlier = await self.store.read_conversation(conversation)
-        if not earlier:
-            return
-        last = json.loads(earlier[-1].entries[-1])
-        if last["type"] != "ended" or last.get("reason") == NEXT_STEP:
-            raise RunConflictError(
-                f"run {earlier[-1].run_id} is at work in conversation {conversation!r}: wait for "
+    async def _make_way(self, conversation: str) -> RunConflictError | None:
+        """Deal with a conversation's latest run, if that is Temporal's and has not finished.
+
+        Between two steps nobody holds a run, so the store alone would let a new one replace it.
+        But if its workflow has closed, nothing will ever finish it, so it is cancelled here.
+        """
+        latest = await self.store.list(conversation=conversation, limit=1)
+        if not latest or latest[0].status == "completed":
+            return None
+        if (seen := await self._journals.read(latest[0].id)) is None or not _needs_cancel(seen):
+            return None
+        workflow_ids = _delivered(seen.stored, MARK)
+        if not workflow_ids and MARK not in seen.run.metadata:
+            return None
+        if not any([await self.is_open(each) for each in {seen.run.id, *workflow_ids}]):
+            try:
+                await self._cancel(seen, "its workflow had closed")
+            except ValueError as error:  # this worker's agents cannot continue it
+                return RunConflictError(f"run {seen.run.id} has calls to undo first, but {error}")
+        elif _is_running(seen.run):
+            return RunConflictError(
+                f"run {seen.run.id} is still running in conversation {conversation!r}: wait for "
                 "it to end"
             )
+        return None
 
-    async def _after_failure(self, order: Order, error: AgentError) -> None:
-        """Return if the failure is the run's own. One of the store's is raised, to be retried."""
-        for each in (error, *error.others):
-            if isinstance(each, StoreError):
-                await self._rescue(order, error.run)
-            if isinstance(each, StoreError | RunConflictError):
-                raise each
-
-    async def _rescue(self, order: Order, run: Run[Any]) -> None:
-        """Results that the store missed exist in this process alone: stay until it has them."""
-        while True:
+    async def _cancel(self, seen: Seen, reason: str | None) -> Seen | None:
+        """Cancel a run that has not ended, and undo what it owes. Returns it as it is then."""
+        run_id = seen.run.id
+        # A conflict means that the run has just ended, or that its conversation has moved on.
+        with contextlib.suppress(RunConflictError):
+            if _needs_cancel(seen):
+                await self.store.cancel(run_id, reason)
+        while latest := await self._journals.once_free(await self._journals.read(run_id)):
+            run = latest.run
+            if latest.stored.cancel_request is None or run.status == "completed":
+                break
+            agent = self._agent(run.agent_id)
+            arguments = await self._options(RunInfo(run_id, run.agent_id, run.metadata))
+            go_on = functools.partial(agent.continue_run, **arguments)
             try:
-                await self._save_as_cancelled(order, run)
-            except RunConflictError:  # it has them, or someone else has taken over
-                return
-            except StoreError:
-                await trio.sleep(1)
+                await _despite_outages(go_on(run), go_on)
+            except RunConflictError:
+                if not await self._has_grown(run_id, latest):
+                    break
             else:
-                return
-
-    async def _save_as_cancelled(self, order: Order, run: Run[Any]) -> None:
-        async def cancel(_turn: object, _call_next: object) -> None:
-            scope.cancel()
-            await trio.lowlevel.checkpoint()
-
-        arguments = await self._arguments(order, run)
-        arguments["run_middleware"] = [cancel]
-        with trio.CancelScope() as scope:
-            await self.agents[order.agent_id].continue_run(run, **arguments)
+                return await self._journals.read(run_id)
+        return latest
 
 
-def _one_step(
-    agent: Agent[Any], arguments: dict[str, Any], order: Order, run: Run[Any] | None
-) -> dict[str, Any]:
-    """The options that end a continuation after a step, and keep the limits of the whole."""
-    own = arguments.get("stop_when", agent.stop_when)
-    most = arguments.get("max_steps", agent.max_steps)
-
-    def hand_back(progress: Progress) -> str | None:
-        step = progress.steps[-1]
-        if not step.tool_calls or step.finish_reason in ("content_filter", "refusal"):
-            return None  # the run ends here, or the model must mend its answer
-        if len(progress.steps) - order.first_step >= most:
-            raise MaxStepsError(
-                f"the run made {most} requests without an answer: raise max_steps, or continue it"
-            )
-        # The model's mistakes in a row stay in one continuation, where `max_repairs` counts them.
-        return None if any(r.outcome == "failed" for r in step.tool_results) else NEXT_STEP
-
-    taken = len(run.steps) - order.first_step if run else 0
-    return {
-        "stop_when": [*([own] if callable(own) else own or ()), hand_back],
-        "max_steps": max(most - taken, 1),
-    }
+async def _despite_outages(
+    work: Awaitable[object], go_on: Callable[[Run[Any]], Awaitable[object]]
+) -> None:
+    """Await `work`. If the store fails, keep the results that it missed, and go on from those."""
+    unsaved: Run[Any] | None = None
+    while True:
+        try:
+            await work
+        except AgentError as error:
+            unsaved = error.run if error.has_run else unsaved
+            if unsaved is None or not _includes(error, StoreError):
+                raise
+        else:
+            return
+        await trio.sleep(_OUTAGE_POLL)
+        work = go_on(unsaved)
 
 
-def _is_unfinished(run: Run[Any]) -> bool:
-    return run.status == "running" or run.stop_reason == NEXT_STEP
+def _includes(error: Exception, kind: type[Exception]) -> bool:
+    others = error.others if isinstance(error, AgentError) else ()
+    return any(isinstance(each, kind) for each in (error, *others))
 
 
-def _end_of_pause(seen: Seen, order: Order) -> Commit:
-    """Cancels a paused run. A continuation could not: it would accept a reply under review."""
-    ended = json.loads(seen.last_entry) | {"status": "cancelled", "at": time.time()}
-    entries = [json.dumps(ended).encode()]
-    return Commit(
-        order.run_id, order.creator, seen.position, entries, RunStatus.CANCELLED, claim=True
-    )
+def _is_the_runs_own(error: Exception) -> bool:
+    """Whether the run was saved as failed with `error`, and did not lose its lease."""
+    has_run = isinstance(error, AgentError) and error.has_run
+    return has_run and not _includes(error, RunConflictError)
+
+
+def _give_up(_turn: object, _call_next: object) -> NoReturn:
+    raise AgentError(f"the run's worker died {_MOST_CRASHES} times, and the run made no progress")
+
+
+def _mismatch(order: Order, run: Run[Any]) -> Exception | None:
+    """The error to give if the stored run of the order's id is not the one that it means."""
+    if order.start is not None and run.metadata.get(MARK) != order.creator:
+        return RunConflictError(f"run {order.run_id!r} exists already")
+    if run.agent_id != order.agent_id:
+        return ValueError(f"run {run.id} belongs to agent {run.agent_id!r}")
+    return None
+
+
+def _was_cut_off(run: Run[Any]) -> bool:
+    """Whether the run's worker died, or shut down, in the middle of a step."""
+    return run.status == "running" or (run.status, run.stop_reason) == ("cancelled", "shutdown")
+
+
+def _is_running(run: Run[Any]) -> bool:
+    """Whether the run is in a step or between two, as far as its workflow is concerned."""
+    return _was_cut_off(run) or (run.status, run.stop_reason) == ("stopped", NEXT_STEP)
+
+
+def _needs_cancel(seen: Seen) -> bool:
+    has_request = seen.stored.cancel_request is not None
+    return _is_running(seen.run) or seen.run.status in PAUSED or has_request
+
+
+def _may_be_due(seen: Seen) -> bool:
+    """Whether to continue a paused run that has no decision. The engine checks the deadline."""
+    has_request = seen.stored.cancel_request is not None
+    return seen.run.wake_at is not None or has_request or _has_awaited_delivery(seen)
+
+
+def _has_awaited_delivery(seen: Seen) -> bool:
+    pending = seen.run.pause.pending_tool_calls if seen.run.pause else ()
+    awaited = {each.input["name"] for each in pending if each.kind == "delivery"}
+    return any(each.name in awaited for each in seen.stored.deliveries)
+
+
+def _delivered(stored: StoredJournal, name: object) -> list[Any]:
+    """The value that was delivered as `name`, in a list that is empty if there is none."""
+    return [json.loads(each.value) for each in stored.deliveries if each.name == name]
 
 
 def _metadata(order: Order) -> dict[str, Any]:
-    return {**((order.start and order.start.metadata) or {}), CREATOR: order.creator}
+    return {**((order.start and order.start.metadata) or {}), MARK: order.creator}
 
 
 def _input(start: Start) -> object:
@@ -249,33 +375,11 @@ def _input(start: Start) -> object:
     return [*start.input, *map(_attachment, start.attachments)]
 
 
-def _attachment(stored: dict[str, Any]) -> Image | File:
-    if stored["type"] == "image":
-        return msgspec.convert(stored, Image)
-    return msgspec.convert(stored, File)
-
-
-def _were_made(given: Decisions, after_pause: Sequence[bytes]) -> bool:
-    """Whether the continuation that followed the pause made these decisions, or was another's."""
-    kinds = {
-        "approval": given.approvals, "rejection": given.rejections, "edit": given.edits,
-        "output": given.tool_outputs, "rerun": given.reruns,
-    }  # fmt: skip
-    resumed, *entries = map(json.loads, after_pause)
-    made = []
-    for entry in entries:
-        if entry["type"] == "resumed":
-            break
-        prefix = ""
-        while entry["type"] == "nested":
-            prefix, entry = f"{prefix}{entry['call_id']}/", entry["entry"]
-        if entry["type"] == "decided":
-            made.append((entry["decision"], prefix + entry["call_id"]))
-    try:
-        wanted = sorted((kind, call_id) for kind, ids in kinds.items() for call_id in ids or ())
-    except TypeError:  # the engine would have refused them
-        return False
-    return bool(resumed.get("by") == given.by and sorted(made) == wanted)
+def _attachment(sent: dict[str, Any]) -> Image | File:
+    fields = {name: value for name, value in sent.items() if name != "type"}
+    if sent["type"] == "image":
+        return msgspec.convert(fields, Image)
+    return msgspec.convert(fields, File)
 
 
 def _report(seen: Seen | None, refusal: Exception | None = None) -> Report:
@@ -285,7 +389,7 @@ def _report(seen: Seen | None, refusal: Exception | None = None) -> Report:
 def _status(seen: Seen) -> Status:
     run = seen.run
     status = Status(run.id, "running", len(run.steps), seen.position, spent=attrs.asdict(run.usage))
-    if _is_unfinished(run):
+    if _is_running(run):
         return status
     details = {"output": run.output, "pause": msgspec.json.decode(msgspec.json.encode(run.pause))}
     return replace(
@@ -294,4 +398,5 @@ def _status(seen: Seen) -> Status:
         stop_reason=run.stop_reason and brief(run.stop_reason),
         error=run.error and brief(run.error),
         details=details if len(json.dumps(details)) <= MAX_DETAIL_BYTES else None,
+        wake_at=run.wake_at,
     )

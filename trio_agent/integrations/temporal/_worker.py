@@ -1,4 +1,4 @@
-"""A Temporal worker whose activities cross a bridge to the engine."""
+"""Builds a Temporal worker, whose activities run the engine across a `Bridge`."""
 
 import asyncio
 import contextlib
@@ -8,18 +8,20 @@ from typing import Any
 
 import trio
 from temporalio import activity
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from trio_agent import Agent, ModelClient, Store
-from trio_agent.integrations.asyncio import Bridge, BridgeClosedError
+from trio_agent.integrations.asyncio import Bridge, BridgeClosedError, call_asyncio
 
-from ._messages import HALT, LOOK, STEP, Order, Report
-from ._steps import Options, Steps
+from ._messages import DELIVER, HALT, LOOK, STEP, WATCH, Order
+from ._steps import NothingNew, Options, Steps
 from ._workflow import AgentWorkflow
 
-_HEARTBEAT = 1.0  # seconds; a cancellation comes as the reply to one
+_HEARTBEAT = 1.0  # seconds. An activity learns of its cancellation from the reply to a heartbeat.
 
 
 def workflow_runner(
@@ -28,6 +30,9 @@ def workflow_runner(
     """Temporal's sandbox, told not to import this package again for every workflow.
 
     `create_worker` uses it. Give it to a `Replayer`, or to a worker whose workflows import ours.
+
+    Args:
+        restrictions: The sandbox's restrictions, to which this package is added.
     """
     return SandboxedWorkflowRunner(restrictions.with_passthrough_modules("trio_agent"))
 
@@ -44,14 +49,26 @@ def create_worker(
     options: Options | None = None,
     **worker_options: Any,
 ) -> Worker:
-    """A worker that runs `agents`. Use it with `async with`, or await its `run()`.
+    """Make a worker that runs `agents`. Use it with `async with`, or await its `run()`.
 
-    `client` and `store` are entered on `bridge`, and all the workers of a task queue must share
-    one database. `options(RunInfo)`, plain or async, gives further arguments for each step of that
-    run, such as its own `deps`, `client` or `on_event`. The rest goes to Temporal's `Worker`.
+    On shutdown, a step has `graceful_shutdown_timeout` (by default 30 seconds) to finish. Then it
+    is cancelled, nothing is undone, and another worker continues it.
 
-    On shutdown a step has `graceful_shutdown_timeout`, here 30 seconds, before it is cancelled.
-    Raises `TypeError` or `ValueError` for a bad argument.
+    Args:
+        temporal: A client of the Temporal server.
+        agents: The agents that this worker can run, each with an id of its own.
+        task_queue: The queue to take work from.
+        bridge: Runs the engine. `client` and `store` must have been entered on it.
+        client: The model.
+        store: Where runs are saved. All the workers of a task queue must share one database.
+        deps: Given to every run.
+        options: A plain or async function that takes a `RunInfo`, and returns further arguments
+            for that run, such as its own `deps`, `client` or `on_event`. It is called at each step.
+        **worker_options: Passed on to Temporal's `Worker`.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: There is no agent, or two have the same id.
     """
     listed = [agents] if isinstance(agents, Agent) else list(agents)
     if not all(isinstance(agent, Agent) for agent in listed):
@@ -67,8 +84,17 @@ def create_worker(
                 f"{name} has no {method} method: use await bridge.enter(open_{name}(...))"
             )
 
-    steps = Steps(by_id, client, store, deps, options)
-    work = {STEP: steps.step, LOOK: steps.look, HALT: steps.halt}
+    async def is_open(workflow_id: str) -> bool:
+        return await call_asyncio(_is_open, temporal, workflow_id)
+
+    steps = Steps(by_id, client, store, deps, options, is_open)
+    work: dict[str, Callable[[Order, int], Awaitable[Any]]] = {
+        STEP: steps.step,
+        LOOK: steps.look,
+        HALT: steps.halt,
+        WATCH: steps.watch,
+        DELIVER: steps.deliver,
+    }
     settings: dict[str, Any] = {
         "workflow_runner": workflow_runner(),
         "graceful_shutdown_timeout": timedelta(seconds=30),
@@ -83,14 +109,30 @@ def create_worker(
     return Worker(temporal, task_queue=task_queue, **settings)
 
 
+async def _is_open(temporal: Client, workflow_id: str) -> bool:
+    try:
+        description = await temporal.get_workflow_handle(workflow_id).describe()
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+        return False
+    return description.status in (
+        WorkflowExecutionStatus.RUNNING,
+        WorkflowExecutionStatus.CONTINUED_AS_NEW,
+    )
+
+
 def _activity(
-    name: str, work: Callable[[Order, int], Awaitable[Report]], bridge: Bridge
-) -> Callable[[Order], Awaitable[Report]]:
+    name: str, work: Callable[[Order, int], Awaitable[Any]], bridge: Bridge
+) -> Callable[[Order], Awaitable[Any]]:
     @activity.defn(name=name)
-    async def run(order: Order) -> Report:
+    async def run(order: Order) -> Any:
         beating = asyncio.create_task(_beat(bridge))  # it goes on while a cancelled step cleans up
         try:
             return await bridge.call(work, order, activity.info().attempt)
+        except NothingNew:
+            benign = ApplicationErrorCategory.BENIGN  # so that it is neither logged nor counted
+            raise ApplicationError("the run is still paused", category=benign) from None
         finally:
             beating.cancel()
 
@@ -102,6 +144,6 @@ async def _beat(bridge: Bridge) -> None:
     interval = min(_HEARTBEAT, timeout.total_seconds() / 4) if timeout else _HEARTBEAT
     with contextlib.suppress(BridgeClosedError):
         while True:
-            # Waiting on Trio's side means that a heartbeat vouches for both event loops.
+            # We sleep on Trio's side, so that heartbeats stop if either event loop is stuck.
             await bridge.call(trio.sleep, interval)
             activity.heartbeat()
