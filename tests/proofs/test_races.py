@@ -1,5 +1,6 @@
 """Narrow races that the sweeps and the state machine have found."""
 
+import signal
 import threading
 import weakref
 
@@ -19,7 +20,7 @@ from trio_agent import (
     define_tool,
 )
 from trio_agent.stores import MemoryStore
-from trio_agent.testing import ScriptedClient, call_tool
+from trio_agent.testing import ScriptedClient, call_tool, run_seeded
 
 from .actors import FrailStore
 
@@ -132,3 +133,19 @@ async def test_a_message_for_a_run_that_the_store_has_been_asked_to_cancel_is_ke
     await trip.store.cancel("r")
     run = await trip.go_on(human_input="Try Tuesday.")
     assert (run.status, run.messages[-1].text) == ("cancelled", "Try Tuesday.")
+
+
+def test_ctrl_c_undoes_nothing_in_a_run_that_is_to_be_suspended():
+    @trio.lowlevel.enable_ki_protection  # so that it goes to the main task, as it does when idle
+    async def press_ctrl_c(context):
+        signal.raise_signal(signal.SIGINT)
+        await trio.sleep_forever()
+
+    trip = Trip(durable(SEAT, press_ctrl_c))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run_seeded(lambda: trip.start(on_cancel="suspend"))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (trip.ledger, trip.events[-1].run.stop_reason) == (["seat"], "shutdown")

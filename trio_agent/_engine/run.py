@@ -114,8 +114,21 @@ class Runner:
             self._error = None  # its traceback refers to this runner, which would make a cycle
 
     async def _run_with_tasks(self) -> Run[Any]:
-        parts, publisher, run = self.parts, self.parts.publisher, None
+        parts, publisher = self.parts, self.parts.publisher
+        run: Run[Any] | None = None
         watching = trio.CancelScope()
+
+        @trio.lowlevel.enable_ki_protection
+        async def work(nursery: trio.Nursery) -> None:
+            nonlocal run
+            run = await self._run_to_end(nursery)
+            watching.cancel()
+            try:
+                await publisher.catch_up()
+            finally:
+                if publisher.listener is not None:
+                    publisher.listener.hurry()
+
         try:
             async with trio.open_nursery() as nursery:
                 if isinstance(parts.writer, StoreWriter):
@@ -126,13 +139,11 @@ class Runner:
                 if self._is_root and parts.control.on_cancel != "end":
                     note = parts.control.note_outer_cancellation
                     nursery.start_soon(watch_for_cancellation, watching, note)
-                run = await self._run_to_end(nursery)
-                watching.cancel()
-                try:
-                    await publisher.catch_up()
-                finally:
-                    if publisher.listener is not None:
-                        publisher.listener.hurry()
+                    # Trio gives Ctrl-C to the main task. Were the run in that task, its calls would
+                    # be cancelled, and undone, before anyone knew that this is a shutdown.
+                    nursery.start_soon(work, nursery)
+                else:
+                    await work(nursery)
         except BaseException as error:
             if run is None:
                 raise
