@@ -17,6 +17,7 @@ from trio_agent.testing import seeded_clock
 
 from . import guarantees
 from .actors import Do, FrailStore, Model
+from .bookings import BOOKINGS, Booking
 from .world import World
 
 PACKAGE = Path(trio_agent.__file__).parent
@@ -37,7 +38,7 @@ async def around_model(request, sink, call_next):
 
 TWO = [Do("task"), Do("generator", seconds=2), Do("limited")]
 HOOKS = {"tool_middleware": around_tool, "model_middleware": around_model}
-SCENARIOS = {
+WORLDS = {
     "plain": (TWO, "run", "plain", None, {}),
     "stored stream": (TWO, "stream", "slow", FrailStore, {}),
     "failure": ([Do("task", "raise"), Do("task", seconds=2)], "run", "plain", None, {}),
@@ -47,13 +48,12 @@ SCENARIOS = {
     "guardrails": ([Do("task")], "stream", None, None, {"parallel_guardrails": guard}),
     "middleware": ([Do("task"), Do("thread")], "run", "plain", FrailStore, HOOKS),
 }
+SCENARIOS = [*WORLDS, *BOOKINGS]
 
 
 def attempt(name, target):
     """Run the scenario, with SIGINT on first reaching `target`. Returns the lines reached."""
-    calls, how, listener, store, options = SCENARIOS[name]
-    world, lines = World(Model([calls]), store and store(), tool_concurrency=2, **options), {}
-    sent = []
+    lines, sent = {}, []
 
     def on_line(frame, event, _):
         place = frame.f_code.co_filename, frame.f_lineno
@@ -70,26 +70,50 @@ def attempt(name, target):
         wanted = file == target[0] if target else file.startswith(TRACED)
         return on_line if wanted else None
 
+    async def traced(fn, *arguments, **options):
+        sys.settrace(on_call)
+        try:
+            await fn(*arguments, **options)
+        finally:
+            sys.settrace(None)
+
+    play, check = (booking_scenario if name in BOOKINGS else world_scenario)(name)
+
     async def main():
-        while not world.run or world.run.status == "waiting_for_human":
-            decisions = world.decide([0])
-            sys.settrace(on_call)
-            try:
-                await world.execute(how, listener, **decisions)
-            finally:
-                sys.settrace(None)
+        await play(traced)
         await trio.lowlevel.checkpoint()
 
     try:
         trio.run(main, clock=seeded_clock())
     except KeyboardInterrupt:
-        check(world)
+        check()
     else:
         assert not sent, "the interrupt was swallowed"
     return list(lines)
 
 
-def check(world):
+def booking_scenario(name):
+    booking = Booking(name)
+
+    def check():
+        booking.check(may_lose_a_result=True)
+        trio.run(booking.check_store)
+
+    return lambda traced: traced(booking.go_to_the_end), check
+
+
+def world_scenario(name):
+    calls, how, listener, store, options = WORLDS[name]
+    world = World(Model([calls]), store and store(), tool_concurrency=2, **options)
+
+    async def play(traced):
+        while not world.run or world.run.status == "waiting_for_human":
+            await traced(world.execute, how, listener, **world.decide([0]))
+
+    return play, lambda: check_world(world)
+
+
+def check_world(world):
     assert not world.violations, world.violations
     x = world.executions[-1]
     if x.events:
@@ -105,7 +129,8 @@ def main(stride, *names):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     for name in names:
         attempt(name, None)  # which imports and compiles whatever is loaded on demand
-    targets = [(name, line) for name in names for line in attempt(name, None)][:: int(stride)]
+    targets = [(name, line) for name in names for line in attempt(name, None)]
+    targets = targets[:: int(stride)]
     for name, (file, line) in targets:
         try:
             attempt(name, (file, line))

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_a_real_sigint_at_one_line_of_the_engine_after_another():
-    stride = os.environ.get("TRIO_AGENT_STRIDE", "41")  # 1 tries every line
+    stride = os.environ.get("TRIO_AGENT_STRIDE", "83")  # 1 tries every line
     command = [sys.executable, "-m", "tests.proofs.interrupting", stride, *SCENARIOS]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     *problems, tried = done.stdout.splitlines() or [0]

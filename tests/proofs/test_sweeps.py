@@ -11,12 +11,18 @@ import trio
 
 from trio_agent import GuardrailError, Review, define_tool
 from trio_agent.stores import open_store
-from trio_agent.testing import sweep_cancellation, sweep_tool
+from trio_agent.testing import run_seeded, sweep_cancellation, sweep_tool
 
 from .actors import ACTS, TOO_LONG, Do, FrailStore, Model
+from .bookings import BOOKINGS, Booking
 from .world import World
 
 SEEDS = range(int(os.environ.get("TRIO_AGENT_SCHEDULES", 1)))
+
+
+def without_times(run):
+    """Most moments leave the same journal as the one before, but for its times and ids."""
+    return re.sub(r'"(\w*at|elapsed|owner)":[^,}]*|\[\d{10}[.\d]*', "", run.to_json())
 
 
 def sweep(*calls, how="run", listener="plain", failures=(), store=None, executions=1, **options):
@@ -33,13 +39,7 @@ def sweep(*calls, how="run", listener="plain", failures=(), store=None, executio
         world = worlds.pop()
         world.check()
         endings.add(world.run and world.run.status)
-        # Most moments leave the same journal as the one before, but for its times and ids.
-        journal = re.sub(
-            r'"(\w*at|elapsed|owner)":[^,}]*|\[\d{10}[.\d]*',
-            "",
-            str(world.run and world.run.to_json()),
-        )
-        if journal not in finished:
+        if (journal := world.run and without_times(world.run)) not in finished:
             finished.add(journal)
             world.time = world.executions[-1].ended_at // 1 + 1
             world.step(world.finish)
@@ -182,3 +182,26 @@ def test_middleware():
 
     hooks = {"run_middleware": around, "model_middleware": around, "tool_middleware": around_tool}
     assert "completed" in sweep(Do("task"), **hooks)
+
+
+@pytest.mark.parametrize("name", BOOKINGS)
+def test_a_booking(name):
+    bookings, seen = [], set()
+
+    async def scenario():
+        bookings.append(booking := Booking(name))
+        await booking.go_to_the_end()
+
+    async def finish(booking):
+        await trio.sleep(300)  # a new `trio.run` begins at the same time as the last did
+        await booking.check_store()
+        await booking.go_to_the_end()
+
+    def check():
+        (booking := bookings.pop()).check()
+        if booking.run is not None and (journal := without_times(booking.run)) not in seen:
+            seen.add(journal)
+            run_seeded(finish, booking)
+            booking.check()
+
+    assert sweep_cancellation(scenario, check=check, seeds=SEEDS) > 20
