@@ -1,4 +1,4 @@
-"""A word index of the files in one folder, which nothing outside that folder can get into."""
+"""A word index of the files in one folder. It never reads a file outside that folder."""
 
 import itertools
 import os
@@ -21,7 +21,7 @@ class Index:
         self._words: dict[str, Counter[str]] = {}
 
     def scan(self, path: str, signal: CancelSignal) -> list[Path]:
-        """Up to `MOST_FILES` files under `path`. Raises `ToolError` unless that is inside."""
+        """Up to `MOST_FILES` files under `path`. Raises `ToolError` if that is outside the root."""
         folder = (self.root / path).resolve()
         inside = folder.is_relative_to(self.root) and folder.is_dir()
         if not inside or any(part[0] == "." for part in folder.relative_to(self.root).parts):

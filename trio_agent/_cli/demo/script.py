@@ -1,4 +1,4 @@
-"""The model's part, for when there is no model."""
+"""The scripted model that the demo uses when it is given no `--model`."""
 
 import json
 from collections import defaultdict

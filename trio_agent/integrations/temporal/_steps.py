@@ -252,7 +252,7 @@ class Steps:
             return None
         if (seen := await self._journals.read(latest[0].id)) is None or not _needs_cancel(seen):
             return None
-        workflow_ids = _delivered(seen.stored, MARK)
+        workflow_ids = [str(each) for each in _delivered(seen.stored, MARK)]
         if not workflow_ids and MARK not in seen.run.metadata:
             return None
         if not any([await self.is_open(each) for each in {seen.run.id, *workflow_ids}]):
