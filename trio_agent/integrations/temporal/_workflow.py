@@ -81,11 +81,10 @@ class AgentWorkflow:
         except asyncio.CancelledError:
             await self._halt()
             if self._status.status == "cancelled":
+                await self._finish_updates()
                 raise
-        finally:
-            self._ended = True
-            self._settle(Report(refusal=Failure("RunConflictError", "the workflow has ended")))
-            await workflow.wait_condition(workflow.all_handlers_finished)
+        # Not in a `finally`, which would also run when a stopped worker discards this coroutine.
+        await self._finish_updates()
         if self._status.status == "failed":
             kind, _, message = (self._status.error or "").partition(": ")
             raise _as_error(Failure(kind, message))
@@ -220,6 +219,11 @@ class AgentWorkflow:
                 maximum_interval=timedelta(seconds=longest),
             ),
         )
+
+    async def _finish_updates(self) -> None:
+        self._ended = True
+        self._settle(Report(refusal=Failure("RunConflictError", "the workflow has ended")))
+        await workflow.wait_condition(workflow.all_handlers_finished)
 
     async def _halt(self) -> None:
         before = self._status.position
