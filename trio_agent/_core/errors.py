@@ -55,6 +55,9 @@ class ToolFailedError(AgentError):
     """The tool's id."""
     tool_call_id: str
     """The call's id."""
+    for_model: str = "The tool failed."
+    """What a durable tool may pass on to the model. It quotes the exception only if the model would
+    have been shown that, had it made the call itself."""
 
     def __init__(self, message: str, *, tool_name: str = "", tool_call_id: str = "") -> None:
         super().__init__(message)
@@ -147,7 +150,19 @@ class StoreError(AgentError):
 
 
 class ToolError(Exception):
-    """Raise this in a tool to give the model an error result, whatever `on_error` says."""
+    """Raise this in a tool to give the model an error result, whatever `on_error` says.
+
+    Args:
+        *args: The message, as for any exception.
+        undo: With `False`, a durable tool that raises this leaves its calls standing.
+    """
+
+    undo: bool = True
+    """Whether the calls of a durable tool that raises this are undone."""
+
+    def __init__(self, *args: object, undo: bool = True) -> None:
+        super().__init__(*args)
+        self.undo = undo
 
 
 class ToolCancelled(BaseException):

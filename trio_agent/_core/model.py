@@ -115,6 +115,10 @@ class ModelRequest:
         default=None, eq=False, repr=False
     )
     """A streaming client passes this a call's id, its name and each piece of its arguments."""
+    loaded_tools: Mapping[str, Sequence[str]] | None = None
+    """The ids of the `tools` that each earlier call added, by that call's id. A client may give
+    those to the model at the call's result, which keeps a prompt cache warm, or ignore this. An
+    empty mapping says that tools may be added later."""
     client: "ModelClient | None" = attrs.field(default=None, eq=False, repr=False)
     """For model middleware to read: the client that will get this request."""
 

@@ -24,7 +24,7 @@ from .model import ModelRequest, ToolDefinition
 
 _SETTINGS = (
     "model", "instructions", "temperature", "max_output_tokens", "top_p", "tool_choice",
-    "reasoning_effort", "output_schema", "parallel_tool_calls", "seed",
+    "reasoning_effort", "output_schema", "parallel_tool_calls", "seed", "loaded_tools",
 )  # fmt: skip
 _LOOK_BACK = 64  # how many messages in a row a hook may drop before the rest are stored as copies
 

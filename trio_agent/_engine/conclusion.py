@@ -142,7 +142,11 @@ def log_errors(seen: Observations, tool: Tool, site: Site) -> None:
 
 
 def _tells(tool: Tool, site: Site) -> bool:
-    return site.is_nested or (tool.on_error or site.role.agent.on_tool_error) == "return-to-model"
+    return site.is_nested or _returns_to_model(tool, site)
+
+
+def _returns_to_model(tool: Tool, site: Site) -> bool:
+    return (tool.on_error or site.role.agent.on_tool_error) == "return-to-model"
 
 
 def _unfinished(
@@ -196,7 +200,7 @@ def _failed(
     if any(isinstance(failure, SchemaValidationError) for failure in failures):
         kind = "tool_output" if seen.invalid_result else "tool_event"
         instead = f"Tool {tool.id!r} ran, but gave an invalid result, which is withheld."
-    elif failures and site.role.hooks.hide_tool_errors:
+    elif failures and (site.role.hooks.hide_tool_errors or not _returns_to_model(tool, site)):
         instead = "; ".join(
             text if isinstance(error, ToolError) else f"{type(error).__name__} (text withheld)"
             for error, text in zip(errors, texts, strict=True)

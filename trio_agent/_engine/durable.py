@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from .._core import journal as j, tree
 from .._core.copies import copy_json
-from .._core.errors import AgentError, logger
+from .._core.errors import AgentError, ToolError, logger
 from .._core.messages import ToolCall
 from .._core.record import UNDO, CallRecord
 from .._tools.callbacks import is_async
@@ -152,9 +152,10 @@ class DurableCall(Call):
         if isinstance(conclusion.interruption, KeyboardInterrupt | SystemExit):
             control.note_outer_cancellation()
         interruption = conclusion.interruption
-        if tree.owes_undos(self.record) and not control.undoes:
+        undoes = tree.owes_undos(self.record) and not _asks_to_keep_calls(entry, conclusion.cause)
+        if undoes and not control.undoes:
             entry = replace(entry, told=False)  # it stays open, to be entered again
-        elif tree.owes_undos(self.record):
+        elif undoes:
             self.site.parts.state.flush()
             self.site.write(j.UndoBegan(entry.call_id, entry))
             interruption = await _undo(FoundCall(self.site, self.record, self.tool)) or interruption
@@ -165,6 +166,10 @@ class DurableCall(Call):
             failure.args = (f"{failure}. {report}",)
         entry = tree.with_report(entry, self.record)
         return attrs.evolve(conclusion, entry=entry, interruption=interruption)
+
+
+def _asks_to_keep_calls(entry: j.CallEnded, cause: Exception | None) -> bool:
+    return entry.error_kind == "tool_error" and isinstance(cause, ToolError) and not cause.undo
 
 
 # Undoing

@@ -203,6 +203,7 @@ class NestedCalls:
         else:
             text = f"tool {name!r} raised {text}"
             error = ToolFailedError(text, tool_name=name, tool_call_id=call_id)
+            error.for_model = f"tool {name!r} raised {ended.told_instead or ended.error}"
         raise error from cause
 
     def _next_key(self, name: str) -> str:

@@ -74,6 +74,9 @@ class SettingsRecipe:
             offer = Offer([each]) if isinstance(each, Tool) else await _ask_for_offer(each, turn)
             tools += offer.tools
             instructions.append(offer.instructions and valid_text(offer.instructions))
+            if offer.loaded_tools is not None:
+                loaded = {call_id: list(ids) for call_id, ids in offer.loaded_tools.items()}
+                values["loaded_tools"] = values.get("loaded_tools", {}) | loaded
         if any(instructions[1:]):
             values["instructions"] = "\n\n".join(filter(None, instructions))
         return self._build(values, tools)

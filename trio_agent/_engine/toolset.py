@@ -1,6 +1,6 @@
 """The protocol for a group of tools that can change from turn to turn."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Never, Protocol, TypeAlias, runtime_checkable
 
 import attrs
@@ -23,6 +23,9 @@ class Offer:
     """The tools that the model may call."""
     instructions: str | None = None
     """Text that is added after the agent's own instructions."""
+    loaded_tools: Mapping[str, Sequence[str]] | None = None
+    """For a toolset whose tools appear as the model asks for them: the ids of the tools that each
+    call has added, by that call's id. See `ModelRequest.loaded_tools`."""
 
 
 @runtime_checkable

@@ -182,13 +182,18 @@ class Tool(Generic[Deps_contra]):
     def __repr__(self) -> str:
         return f"<Tool {self.id}>"
 
+    @property
+    def function(self) -> Callable[..., Any] | None:
+        """What `@tool` decorated, or else `execute`. `None` if the tool has no function."""
+        function = self.execute.function if isinstance(self.execute, Body) else self.execute
+        return function if callable(function) else None
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the function that the tool was made from, with no validation and no timeout.
 
         This is for unit tests. `trio_agent.testing.call_tool` calls a tool as a run would.
         """
-        function = self.execute.function if isinstance(self.execute, Body) else self.execute
-        if not callable(function):
+        if (function := self.function) is None:
             raise TypeError(f"tool {self.id!r} has no function to call")
         return function(*args, **kwargs)
 

@@ -50,6 +50,7 @@ _REFUSED_PART = re.compile(
     r"|(audio|file) input is not supported|support input audio",
     re.IGNORECASE,
 )
+_REFUSED_DEFERRAL = re.compile("defer_loading|tool_reference|additional_tools")
 
 
 @attrs.frozen
@@ -124,7 +125,33 @@ class DialectCodec(JsonCodec):
             changes: Json = {f"{kind}_types": NOTHING for kind in kinds}
             if (facts := attrs.evolve(self.facts, **changes)) != self.facts:
                 return self.with_facts(facts)
+        if self.facts.deferred_tools and _REFUSED_DEFERRAL.search(refusal):
+            return self.with_facts(attrs.evolve(self.facts, deferred_tools=False))
         return super().after_refusal(refusal, request)
+
+    # Deferred loading. Tools come first in a prompt, so adding one there would empty the cache.
+
+    def loaded_tools(self, request: ModelRequest) -> dict[int, list[ToolSpec]]:
+        """Return the tools to give to the model at each result, by its position in the history.
+
+        A tool whose result is no longer in the history is not among them. It is sent as usual.
+        """
+        if not self.facts.deferred_tools or not request.loaded_tools:
+            return {}
+        tools = {tool.id: tool for tool in request.tools if tool.id != request.tool_choice}
+        loaded = {
+            position: [tools[name] for name in names if name in tools]
+            for position, message in enumerate(request.messages)
+            if (names := request.loaded_tools.get(message.tool_call_id or ""))
+        }
+        return {position: found for position, found in loaded.items() if found}
+
+    def split_tools(self, request: ModelRequest) -> tuple[ModelRequest, list[ToolSpec]]:
+        """Return `request` without the tools that are loaded at a result, and those tools."""
+        late = {tool.id: tool for tools in self.loaded_tools(request).values() for tool in tools}
+        if late:
+            request = attrs.evolve(request, tools=[t for t in request.tools if t.id not in late])
+        return request, list(late.values())
 
     # Settings.
 

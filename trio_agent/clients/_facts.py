@@ -41,6 +41,8 @@ class Facts:
     # A pattern for the names of a tool's parameters.
     parameter_names: str = r"(?s).*"
     max_tool_description: int | None = None
+    # Whether a tool can be given to the model at a result in the history.
+    deferred_tools: bool = False
 
     # History.
     # A pattern for call ids.
@@ -487,6 +489,20 @@ RULES = (
         "openai SDK, ResponseCreateParams: without store=false, OpenAI keeps the conversation",
         provider=_OPENAI,
         kept_fields=("store",),
+    ),
+    _rule(
+        "anthropic SDK, ToolParam.defer_loading; " + _PROFILES + "anthropic.py, tool search",
+        provider="anthropic",
+        protocol="messages",
+        model=r"claude-[a-z]+-(4-[5-9](?!\d)|[5-9])",
+        deferred_tools=True,
+    ),
+    _rule(
+        "openai SDK, AdditionalTools; " + _PROVIDERS + "openai.py, tool_addition_mode",
+        provider="openai",
+        protocol="responses",
+        model=_GPT,
+        deferred_tools=True,
     ),
     # Gemini's own protocol.
     _rule(

@@ -17,6 +17,9 @@ from ._messages_reply import THINKING, MessagesReply, text_of
 from ._text_filters import without_think_block
 
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
+# On some models, the first deferred tool adds text to the start of the prompt. Declaring this one
+# from the first request keeps that from happening later. The model never sees it.
+_RESERVED_TOOL = {"name": "reserved_for_deferred_loading", "input_schema": {"type": "object"}}
 
 
 class MessagesCodec(DialectCodec):
@@ -94,7 +97,11 @@ class MessagesCodec(DialectCodec):
         return {**spec, "strict": True} if strict else spec
 
     def tool_fields(self, request: ModelRequest, model: str) -> Json:
+        request, late = self.split_tools(request)
         fields = super().tool_fields(request, model)
+        if fields and self.facts.deferred_tools and request.loaded_tools is not None:
+            specs = [_RESERVED_TOOL, *(self.tool(tool, strict=False) for tool in late)]
+            fields["tools"] += [{**spec, "defer_loading": True} for spec in specs]
         if fields and request.parallel_tool_calls is not None and request.tool_choice != "none":
             choice = fields["tool_choice"] or {"type": "auto"}
             one_only = not request.parallel_tool_calls
@@ -107,6 +114,13 @@ class MessagesCodec(DialectCodec):
         return {"type": "tool", "name": choice}
 
     def history(self, request: ModelRequest, fields: Json, entries: list[Entry]) -> list[bytes]:
+        for position, tools in self.loaded_tools(request).items():
+            result = {
+                "type": "tool_result",
+                "tool_use_id": self.call_id(request.messages[position].tool_call_id),
+                "content": [{"type": "tool_reference", "tool_name": tool.id} for tool in tools],
+            }
+            entries[position] = _entry("user", [result])
         # Roles must alternate, so neighbouring messages of one role are joined.
         parts: list[bytes] = []
         previous = None

@@ -50,6 +50,7 @@ class ResponsesCodec(DialectCodec):
         return fields
 
     def history(self, request: ModelRequest, fields: Json, entries: list[Entry]) -> list[bytes]:
+        self._add_loaded_tools(request, entries)
         history = super().history(request, fields, self.alternating(entries))
         if self.facts.instructions_as_message and (
             instructions := self.output(request, fields["stream"]).instructions
@@ -58,6 +59,23 @@ class ResponsesCodec(DialectCodec):
                 0, encode({"type": "message", "role": "system", "content": instructions})
             )
         return history
+
+    def _add_loaded_tools(self, request: ModelRequest, entries: list[Entry]) -> None:
+        """Declare each such tool once, after the results of the turn that first found it."""
+        declared: set[str] = set()
+        strict = self.strict and self.facts.strict_tools
+        for position, tools in self.loaded_tools(request).items():
+            specs = [self.tool(tool, strict) for tool in tools if tool.id not in declared]
+            declared.update(tool.id for tool in tools)
+            while position + 1 < len(entries) and entries[position + 1][0] == "tool":
+                position += 1
+            if specs:
+                item = encode({"type": "additional_tools", "role": "developer", "tools": specs})
+                role, data, later = entries[position]
+                entries[position] = role, b"%b,%b" % (data, item), later
+
+    def tool_fields(self, request: ModelRequest, model: str) -> Json:
+        return super().tool_fields(self.split_tools(request)[0], model)
 
     def tool(self, tool: ToolSpec, strict: bool) -> Json:
         parameters, strict = self.parameters(tool, strict)

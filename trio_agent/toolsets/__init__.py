@@ -18,3 +18,12 @@ from ._workspace.workspace import (
     Workspace as Workspace,
     open_workspace as open_workspace,
 )
+from ._code.mode import (
+    CodeMode as CodeMode,
+    code_mode as code_mode,
+)
+from ._search import (
+    Ranking as Ranking,
+    ToolSearch as ToolSearch,
+    tool_search as tool_search,
+)
