@@ -25,6 +25,7 @@ nav:
       - teams.md
       - hooks.md
       - looking-back.md
+      - toolsets.md
       - workspace.md
       - mcp.md
   - Running them:

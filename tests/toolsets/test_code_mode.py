@@ -13,7 +13,7 @@ import attrs
 import pytest
 import trio
 
-from trio_agent import Offer, Run, ToolCall, ToolError, create_agent, define_tool, tool
+from trio_agent import Image, Offer, Run, ToolCall, ToolError, create_agent, define_tool, tool
 from trio_agent.stores import open_store
 from trio_agent.testing import ScriptedClient
 from trio_agent.toolsets import code_mode
@@ -130,6 +130,17 @@ async def test_time_and_output_are_limited():
         "printed": "p" * 10 + "\n[9990 more characters were printed]",
         "result": "rrrrr[9989 characters cut]rrrrr",
     }
+
+
+async def test_the_images_that_calls_give_reach_the_model():
+    @tool
+    async def look(n: int):
+        return ["seen", Image(b"%d" % n, "image/png")]
+
+    message = await result_of("[await look(n=n) for n in range(12)][:1]", [look])
+    assert [each.data for each in message.attachments] == [b"%d" % n for n in range(2, 12)]
+    assert json.loads(message.text)["result"] == ["seen"]
+    assert "first 2 images" in message.text
 
 
 async def test_a_scripts_own_error_undoes_nothing():

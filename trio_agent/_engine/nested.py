@@ -18,6 +18,7 @@ import attrs
 import trio
 
 from .._core import events as e, journal as j
+from .._core.attachments import Attachment
 from .._core.copies import copy_json
 from .._core.errors import (
     AgentError,
@@ -86,6 +87,10 @@ class NestedCalls:
         record = await self._call(tool, input, key)
         assert record.ended is not None
         return copy_json(record.ended.result)
+
+    def attachments_of(self, key: str) -> tuple[Attachment, ...]:
+        record = self._record.calls.get(key)
+        return record.ended.attachments if record and record.ended else ()
 
     async def run(self, agent: Any, input: object, key: str | None) -> Any:
         check_type("the agent to run", agent, Options, "an Agent")

@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol
 import trio
 from typing_extensions import TypeVar, TypeVarTuple, Unpack
 
+from .._core.attachments import Attachment
 from .._core.messages import ToolCall
 from .._core.run import Output_co, Run
 from .._schema.schema import Invalid
@@ -50,6 +51,7 @@ class NestedCalls(Protocol):
     async def call(self, tool: Any, input: Any, key: str | None) -> Any: ...
     async def run(self, agent: Any, input: object, key: str | None) -> Any: ...
     async def sleep(self, seconds: float) -> None: ...
+    def attachments_of(self, key: str) -> tuple[Attachment, ...]: ...
     async def wait_for(self, name: str, seconds: float | None) -> Any: ...
 
 
@@ -268,6 +270,17 @@ class ToolContext(Generic[Deps_co]):
         """
         output: Output = await self._host.nested_calls("run").run(agent, input, key)
         return output
+
+    def attachments_of(self, key: str) -> tuple[Attachment, ...]:
+        """In a `durable=True` tool, the images and files in the result of one of its calls.
+
+        Args:
+            key: The call's key. A call that has no result has no attachments.
+
+        Raises:
+            RuntimeError: This tool is not durable.
+        """
+        return self._host.nested_calls("attachments_of").attachments_of(key)
 
     async def sleep(self, seconds: float) -> None:
         """In a `durable=True` tool, pause the run for a while. A paused run holds no task.

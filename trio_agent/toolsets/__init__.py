@@ -1,5 +1,14 @@
 """Ready-made toolsets, which go in an agent's `tools`."""
 
+from ._code.mode import (
+    CodeMode as CodeMode,
+    code_mode as code_mode,
+)
+from ._search import (
+    Ranking as Ranking,
+    ToolSearch as ToolSearch,
+    tool_search as tool_search,
+)
 from ._skills import (
     Skill as Skill,
     Skills as Skills,
@@ -17,13 +26,4 @@ from ._workspace.sandbox import (
 from ._workspace.workspace import (
     Workspace as Workspace,
     open_workspace as open_workspace,
-)
-from ._code.mode import (
-    CodeMode as CodeMode,
-    code_mode as code_mode,
-)
-from ._search import (
-    Ranking as Ranking,
-    ToolSearch as ToolSearch,
-    tool_search as tool_search,
 )

@@ -36,6 +36,7 @@ logger = logging.getLogger("trio_agent")
 
 _MOST_LISTED = 20  # how many of a failed script's calls the model is shown
 _EXCERPT = 200  # characters of each one's arguments and result
+_MOST_ATTACHMENTS = 10
 
 _script_limiter = contextvars.ContextVar[trio.CapacityLimiter]("script limiter")
 _limited_tools = weakref.WeakKeyDictionary[Tool, Tool]()
@@ -89,7 +90,12 @@ async def run_script(
     result = step.result
     if len(text := _as_text(result)) > limits.max_output_chars:
         result = _cut(text, limits.max_output_chars)
-    return {"printed": sandbox.printed, "result": result} if sandbox.printed else result
+    attachments = [each for call in made for each in context.attachments_of(call.key)]
+    printed = sandbox.printed
+    if (extra := len(attachments) - _MOST_ATTACHMENTS) > 0:
+        printed += f"[The first {extra} images and files that the calls gave are not shown]"
+    result = {"printed": printed, "result": result} if printed else result
+    return [result, *attachments[-_MOST_ATTACHMENTS:]] if attachments else result
 
 
 async def _run_round(calls: Sequence[_Call], context: ToolContext[Any], most: int) -> None:
