@@ -326,6 +326,15 @@ async def test_recover_runs_does_not_wake_a_workflows_run(steps, clock):
     assert (await steps.store.load("r")).status == "waiting"
 
 
+async def test_recover_runs_does_not_wake_a_run_that_a_workflow_took_over(steps, clock):
+    options = {"client": Planned(), "deps": steps.deps}
+    await AGENT.run([[call("book", nap=5)], "done"], store=steps.store, run_id="r", **options)
+    await steps.look(Order("clerk", "r", 0, 0, "workflow-1"), 1)
+    with trio.move_on_after(100):
+        await recover_runs(steps.store, AGENT, **options)
+    assert (await steps.store.load("r")).status == "waiting"
+
+
 async def test_cancelling_the_workflow_reaches_a_run_that_is_being_continued_outside(steps, clock):
     async def outside():
         plan = [[call("book", hold=True)], [call("charge")]]

@@ -292,6 +292,8 @@ class _Recovery:
         stored = await use_store(self.store, self.store.read, summary.id)
         if stored is None or stored.held:
             return
+        if any(each.name == _TEMPORAL_KEY for each in stored.deliveries):
+            return  # the run began elsewhere, and a workflow has taken it over
         run = await open_run(self.store, stored)
         record = snapshot_of(run).record
         if run.status != "running" and not is_due(record, stored, current_sources().now()):
