@@ -56,6 +56,6 @@ def describe_message(message: dict[str, Any]) -> str:
     for call in message.get("tool_calls", ()):
         lines.append(f"→ {call['name']} {call.get('arguments', '{}')}")
     for attached in message.get("attachments", ()):
-        about = [attached[key] for key in ("name", "media_type", "url") if key in attached]
+        about = [attached[key] for key in ("name", "media_type", "url") if attached.get(key)]
         lines.append(f"[{attached['type']}: {', '.join(about)[:200]}]")
     return "\n".join(filter(None, lines))

@@ -209,6 +209,9 @@ class _Fold:
         lane.details.add_text("Result", entry.get("result"))
         if attachments := entry.get("attachments"):
             lane.details.add_text("Attachments", describe_message({"attachments": attachments}))
+        if agent_id := entry.get("hands_to"):
+            self._agent_id = agent_id
+            self._mark("event", "handoff", f"to {agent_id}", at)
         if entry.get("told", True):
             self._close(self._calls.pop(entry["call_id"]))
 
