@@ -52,10 +52,11 @@ BOOKINGS = {
 
 
 class Booking:
-    def __init__(self, name):
+    def __init__(self, name, stored=True):
         steps, self._people, options = BOOKINGS[name]
+        store = MemoryStore() if stored or name in ("waits", "store.cancel") else None
         self._trip = trip = Trip(durable(*steps), on_tool_error="return-to-model")
-        self._options = {"store": MemoryStore(), "client": ScriptedClient(_reply, repeat=True)}
+        self._options = {"store": store, "client": ScriptedClient(_reply, repeat=True)}
         self._options |= {"deps": trip.ledger, **options}
         self._executions = []  # the events of each
         self.run = None

@@ -99,10 +99,11 @@ BUGS = [
 ]  # fmt: skip
 
 
-def first_failure(copy):
+def first_failure(copy, files=PROOFS):
     """The first of the proofs that fails, and why; or `None`."""
-    command = [sys.executable, "-m", "pytest", "-xq", "--tb=line", f"--timeout={PATIENCE}", *PROOFS]
+    command = [sys.executable, "-m", "pytest", "-xq", "--tb=line", f"--timeout={PATIENCE}", *files]
     environment = os.environ | {"PYTHONPATH": str(copy), "COLUMNS": "200"}
+    environment["TRIO_AGENT_NO_SHRINKING"] = "1"
     done = subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True)
     if done.returncode not in (0, 1):
         sys.exit(f"the proofs could not be run:\n{done.stdout}{done.stderr}")
@@ -125,7 +126,9 @@ def main(*words):
         for name, file, right, wrong in bugs:
             source = (path := copy / "trio_agent" / file).read_text()
             path.write_text(source.replace(right, wrong))
-            failure = first_failure(copy)
+            # To save time, begin with the proof that is likeliest to catch it.
+            files = [PROOFS[1], PROOFS[0], *PROOFS[2:]] if name[0] == "G" else PROOFS
+            failure = first_failure(copy, files)
             path.write_text(source)
             caught += bool(failure)
             print(f"{name}\n    {failure or 'SURVIVED'}", flush=True)

@@ -193,6 +193,9 @@ def test_the_guarantees_hold_whatever_happens():
         database=None,
         suppress_health_check=list(hypothesis.HealthCheck),
         report_multiple_bugs=False,
+        phases=["generate"]
+        if os.environ.get("TRIO_AGENT_NO_SHRINKING")
+        else list(hypothesis.Phase),
     )
     seeded = hypothesis.seed(int(os.environ.get("TRIO_AGENT_SEED", 0)))(Runs)
     stateful.run_state_machine_as_test(seeded, settings=settings)

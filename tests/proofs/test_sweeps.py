@@ -189,7 +189,8 @@ def test_a_booking(name):
     bookings, seen = [], set()
 
     async def scenario():
-        bookings.append(booking := Booking(name))
+        # A store doubles the checkpoints, so most bookings have one only in a longer search.
+        bookings.append(booking := Booking(name, stored=len(SEEDS) > 1))
         await booking.go_to_the_end()
 
     async def finish(booking):

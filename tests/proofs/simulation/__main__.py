@@ -1,4 +1,5 @@
 import collections
+import gc
 import itertools
 import logging
 import sys
@@ -17,6 +18,7 @@ def tell_story(ledger):
 
 def main(first, count):
     logging.disable()
+    gc.set_threshold(50_000)  # which saves a tenth of the time
     reached, pairs, seeds = collections.Counter(), set(), collections.defaultdict(list)
     for number, seed in enumerate(range(first, first + count), 1):
         ledger = Case(seed).play()
@@ -24,7 +26,7 @@ def main(first, count):
         pairs.update(itertools.combinations(sorted(ledger.reached), 2))
         for complaint in ledger.complaints[:1]:
             seeds[complaint].append(seed)
-        if number % 5000 == 0:
+        if number % 2000 == 0:
             print(f"{number} cases, and these failed: {dict(seeds)}", flush=True)
     if count == 1:
         tell_story(ledger)

@@ -1,6 +1,7 @@
 """One case: the people who decide and write, the accidents, and the checks between them."""
 
 import contextlib
+import functools
 import math
 import random
 
@@ -22,7 +23,7 @@ from trio_agent import (
 from trio_agent.testing import run_seeded
 
 from ..guarantees import check_event_structure
-from .application import DEPLOYS, FOR_AGES, PROCESS, Agents, Process, Store, authorise, now
+from .application import DEPLOYS, FOR_AGES, PROCESS, Agents, Boom, Process, Store, authorise, now
 from .ledger import DURABLE, EFFECTS, Ledger
 from .model import FORBIDDEN, HOLD, MESSAGE, SECRET, Model
 
@@ -33,7 +34,7 @@ FEATURES = {
     "pause_timeout": 0.25, "own options": 0.3, "concurrency": 0.4, "fail-run": 0.5, "eager": 0.15,
     "trim": 0.1, "clear": 0.05, "summarize": 0.1,
 }  # fmt: skip
-ACCIDENTS = (None, "cancel", "stream.cancel", "suspend", "send", "interrupt", "stop")
+ACCIDENTS = (None, "cancel", "stream.cancel", "suspend", "send", "interrupt", "stop", "listener")
 STORE_ACCIDENTS = ("kill", "kill", "kill", "outage", "lost reply", "release", "store.cancel")
 IN_A_STREAM = ("stream.cancel", "send", "interrupt", "stop")
 UNDOING = ("cancel", "stream.cancel", "interrupt")
@@ -295,6 +296,11 @@ class Case:
     def _decide_call(self, attempt, given, pending, wild):
         id, input = pending.call.id, pending.call.input
         job = self.ledger.jobs[input.get("key") or input.get("name") or input["input"]]
+        if wild and job.parent is not None and self._chance(0.15):
+            levels = self.random.randint(1, len(job.ancestors()))
+            outer_id = id.rsplit("/", levels)[0]
+            self._note("an outer call is rejected", outer_id)
+            self._reject(attempt, given, outer_id, job.ancestors()[levels - 1])
         choice = self.random.choice(("yes", "yes", "yes", "no", "other"))
         if pending.kind == "interrupted" and not wild and job.act != "return":
             choice = "no"  # it would only fail again
@@ -316,7 +322,8 @@ class Case:
             job.supplied, given["tool_outputs"][id] = True, {"of": job.key}
 
     def _reject(self, attempt, given, id, job):
-        given["rejections"].append(id)
+        if id not in given["rejections"]:
+            given["rejections"].append(id)
         attempt.bars[job], job.doomed = "it was rejected", True
 
     # One run or continuation
@@ -405,6 +412,8 @@ class Case:
         streamed = accident in IN_A_STREAM or self._chance(0.15)
         if not streamed and (self.store is None or self._chance(0.4)):
             arguments["on_event"] = attempt.events.append  # the last has a cancelled run
+        if accident == "listener":
+            streamed, arguments["on_event"] = False, functools.partial(self._listen, attempt)
         is_new, stream, wanted = attempt.before is None, None, trio.Event()
 
         accidents = [accident]
@@ -454,6 +463,12 @@ class Case:
                     attempt.events.append(event)
         if attempt.events:
             attempt.run = attempt.events[-1].run
+
+    def _listen(self, attempt, event):
+        """A listener that breaks when the accident has struck."""
+        if attempt.struck:
+            self.ledger.doom_all()
+            raise Boom("the listener went wrong")
 
     def _strike(self, accident, attempt, process, stream, scope, wanted):
         if accident in UNDOING:

@@ -102,7 +102,7 @@ class Model:
             job.seconds = random.choice((0.5, 500, 30 * 86400 if kind == "sleep" else None))
         elif kind == "flow":
             job.act = random.choice((*["return"] * 4, "raise", "refuse", "refuse", "late"))
-            job.parallel = random.random() < 0.3
+            job.parallel = random.random() < 0.35
             kinds = [*LEAVES, "pay", "sleep", "wait"]
             if len(job.ancestors()) < 2:
                 kinds += ["flow", "helper" if "sub-agents" in ledger.features else "manual"]
