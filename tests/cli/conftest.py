@@ -20,7 +20,7 @@ STORE = ("--store", "sqlite:///runs.db")
 STALL = object()
 
 
-def call(name, id="c1", **input):
+def call(name, /, id="c1", **input):
     return {
         "id": id,
         "type": "function",
@@ -51,6 +51,9 @@ class Model(BaseHTTPRequestHandler):
             else:
                 self.send({"tool_calls": [piece | {"index": calls.index(piece)}]})
         self.send({}, "tool_calls" if calls else "stop")
+        if self.server.usage:
+            event = {"choices": [], "usage": self.server.usage}
+            self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
         self.wfile.write(b"data: [DONE]\n\n")
 
     def send(self, delta, finish_reason=None):
@@ -64,7 +67,7 @@ class Model(BaseHTTPRequestHandler):
 @pytest.fixture
 def model():
     with ThreadingHTTPServer(("127.0.0.1", 0), Model) as server:
-        server.replies, server.requests, server.keys = [], [], []
+        server.replies, server.requests, server.keys, server.usage = [], [], [], None
         server.args = ("--model", "chat:m", "--base-url", f"http://127.0.0.1:{server.server_port}")
         thread = threading.Thread(target=server.serve_forever, args=(0.005,))
         thread.start()
@@ -88,6 +91,7 @@ def folder(tmp_path, monkeypatch, store):
         if name.upper().endswith(("_PROXY", "_API_KEY", "_BASE_URL")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("TMPDIR", str(temporary))
     monkeypatch.setattr(tempfile, "tempdir", None)
     monkeypatch.setattr(sys, "path", sys.path.copy())

@@ -3,11 +3,13 @@
 import contextlib
 import os
 import select
+import shlex
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import pyte
 import pytest
 
 from .conftest import COMMAND, STALL, STORE, call, done
@@ -19,6 +21,23 @@ _LOGIN = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
 class Screen:
     def __init__(self, descriptor, process):
         self._descriptor, self._process, self._unread = descriptor, process, b""
+        self.display = pyte.Screen(100, 200)
+        self._emulator = pyte.ByteStream(self.display)
+
+    def answer(self, keys, *, at):
+        """Wait until the screen's last line ends with `at`, type `keys`, and return the screen."""
+        while not (shown := self._shown()).endswith(at):
+            assert select.select([self._descriptor], [], [], 60)[0], shown
+            self._emulator.feed(os.read(self._descriptor, 65536))
+        os.write(self._descriptor, keys.encode())
+        return shown
+
+    def _shown(self):
+        return "\n".join(line.rstrip() for line in self.display.display).strip()
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
 
     def press(self, keys, *, after):
         """Wait for `after` to appear, type `keys`, and return what came before."""
@@ -106,3 +125,38 @@ def test_resume_asks_on_a_terminal_and_ctrl_d_approves_nothing(start, stored):
         screen = start("resume", run, "app:agent", *STORE)
         assert '"amount": 5' in screen.press(keys, after="to edit: ")
         assert (screen.status(), done()) == (0, effects)
+
+
+@pytest.mark.server
+def test_a_coding_agent_fixes_a_test_through_an_approval_an_interrupt_and_a_restart(start, model):
+    Path("mean.py").write_text("def mean(xs):\n    return sum(xs) / 2\n")
+    Path("check.py").write_text("from mean import mean\nassert mean([1, 2, 6]) == 3\n")
+    subprocess.run("git init -q && git add .", shell=True, check=True)
+    check = shlex.join([sys.executable, "-B", "check.py"])
+    report = "It was **wrong** in List<int> \x1b]0;title\x07 &#x202e;.\n\n```\na\n\nb\n```\nDone."
+    model.replies += [
+        [call("read_file", "c1", path="mean.py"), call("shell", "c2", command=check)],
+        [call("shell", "c3", command="echo think''ing; sleep 600")],
+        [call("edit_file", "c4", path="mean.py", old="/ 2", new="/ len(xs)")],
+        [call("shell", "c5", command=check)],
+        [report[index : index + 4] for index in range(0, len(report), 4)],
+    ]
+    screen = start("chat", "--workspace", ".")
+    screen.answer("Fix the test.\ry\r", at="you>")  # a `y` typed ahead must not answer anything
+    screen.answer("a\r", at="check.py\nRun it? y / n [reason] / a (always) / a PATTERN *:")
+    shown = screen.answer("y\r", at="600\nRun it? y / n [reason] / a (always) / a PATTERN *:")
+    assert "│ AssertionError\n  └ Exit status 1" in shown
+    screen.answer(CTRL_C, at="│ thinking")
+    screen.answer("Look at the divisor.\r", at="again.\n\nyou>")
+    screen.answer("", at="(allow all edits):")
+    screen.kill()
+
+    screen = start("chat", "--workspace", ".", "--resume")
+    shown = screen.answer("y\r", at="(allow all edits):")
+    assert "  -    return sum(xs) / 2\n  +    return sum(xs) / len(xs)" in shown
+    shown = screen.answer(CTRL_D, at="you>")
+    assert "└ Exit status 0\nIt was wrong in List<int> \\u001b]0;title\\u0007 \\u202e." in shown
+    assert (screen.status(), screen.display.title) == (0, "")
+    changed = subprocess.run(["git", "diff", "--name-only"], capture_output=True, text=True)
+    assert changed.stdout == "mean.py\n"
+    assert "Look at the divisor." in [message["content"] for message in model.requests[-1]]

@@ -46,7 +46,13 @@ def test_a_skill_is_read_however_it_was_saved(tmp_path, encoding, end):
 
 @pytest.mark.parametrize(
     "written",
-    ["Use when: bug #3", '"Use when: bug #3"', ">\n  Use when:\n  bug #3", "Use when:\n  bug #3"],
+    [
+        "Use when: bug #3",
+        "\xa0|\n\xa0Use when: bug #3",
+        '"Use when: bug #3"',
+        ">\n  Use when:\n  bug #3",
+        "Use when:\n  bug #3",
+    ],
 )
 def test_a_description_is_read_as_people_write_it(tmp_path, written):
     write(tmp_path / "fix", f"---\ndescription: {written}\nmetadata:\n  a: b\n---\nGo.")

@@ -4,27 +4,36 @@ import argparse
 import contextlib
 import time
 import uuid
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import attrs
+import trio
 
 from trio_agent import (
     Agent,
     AgentError,
+    Message,
     ModelClient,
     Run,
+    RunConflictError,
     RunOptions,
     SchemaValidationError,
     Store,
     Stream,
+    Usage,
 )
 from trio_agent.stores import open_store
+from trio_agent.toolsets import Workspace
 
+from .coding import coding_agent, default_store, open_toolsets, with_toolsets
 from .decisions import Decisions, ask_decisions, parse_json, refuse_answer, show_pause
 from .opening import client_for, stored_run
 from .runs import summarise
 from .terminal import INTERRUPTED, CommandError, Style, Terminal, complain
 from .timeline import Timeline
+
+_LEASE = 10  # the most seconds that --resume waits after a chat was killed
 
 
 @attrs.define
@@ -37,8 +46,38 @@ class Session:
     terminal: Terminal
     by: str | None = None
     run: Run[Any] | None = None
-    _conversation: str = attrs.Factory(lambda: f"chat_{uuid.uuid4().hex}")
-    _timeline: Timeline = attrs.Factory(lambda self: Timeline(self.terminal), takes_self=True)
+    workspace: Workspace | None = None
+    view: Callable[[Terminal], Timeline] = Timeline
+    conversation: str = attrs.Factory(lambda: f"chat_{uuid.uuid4().hex}")
+    _timeline: Timeline = attrs.Factory(lambda self: self.view(self.terminal), takes_self=True)
+    _usage_by_run: dict[str, Usage] = attrs.Factory(dict)
+    _unsent_allowances: list[Message] = attrs.Factory(list)
+
+    @property
+    def usage(self) -> Usage:
+        """What the whole conversation has used."""
+        return sum(self._usage_by_run.values(), Usage())
+
+    @property
+    def _metadata(self) -> dict[str, Any]:
+        return {"workspace": str(self.workspace.folder)} if self.workspace else {}
+
+    async def load(self, conversation: str | None) -> None:
+        """Take up a stored conversation of this agent and folder. By default, the latest."""
+        assert self.store is not None
+        rows = await self.store.list(
+            agent_id=self.agent.id, metadata=self._metadata, conversation=conversation, limit=1
+        )
+        if not rows or rows[0].conversation is None:
+            name = f" {conversation!r}" if conversation else ""
+            place = f" in {self.workspace.folder}" if self.workspace else ""
+            raise CommandError(f"there is no conversation{name} of {self.agent.id!r}{place}")
+        self.conversation = rows[0].conversation
+        await _wait_until_free(self.store, rows[0].id, self.terminal)
+        runs = await self.store.load_conversation(self.conversation)
+        self._usage_by_run = {run.id: run.usage for run in runs}
+        self.run = await self.agent.restore(runs[-1])
+        _show_recap(self.run, self.terminal)
 
     async def say(self, text: str) -> None:
         """Start a run with the user's message, or queue it for a durable call that is open."""
@@ -47,15 +86,17 @@ class Session:
             return
         options: RunOptions = {"store": self.store, "state": self.run.state if self.run else None}
         if self.store is not None:
-            options["conversation"] = self._conversation
+            options["conversation"] = self.conversation
+            options["metadata"] = self._metadata
         elif self.run is not None:
             options["history"] = self.run.messages
-        self._timeline = Timeline(self.terminal)
+        self._timeline = self.view(self.terminal)
         await self._follow(self.agent.stream(text, client=self.client, **options))
 
     async def go_on(self, decisions: Decisions) -> None:
         """Continue the latest run."""
         assert self.run is not None
+        self._unsent_allowances += decisions.allowances
         options = decisions.options() | {"store": self.store, "by": self.by}
         await self._follow(self.agent.continue_stream(self.run, client=self.client, **options))
 
@@ -69,7 +110,9 @@ class Session:
             if not pause.needs_person and not (deliveries and pause.pending_tool_calls):
                 break
             try:
-                decisions = ask_decisions(pause, self.terminal, deliveries=deliveries)
+                decisions = await ask_decisions(
+                    pause, self.terminal, deliveries=deliveries, workspace=self.workspace
+                )
             except KeyboardInterrupt:
                 return False
             try:
@@ -82,11 +125,51 @@ class Session:
 
     async def _follow(self, opening: contextlib.AbstractAsyncContextManager[Stream[Any]]) -> None:
         try:
-            self.run = await self._timeline.follow(opening)
+            self.run = await self._timeline.follow(self._with_allowances(opening))
         except AgentError as error:
             if error.has_run:
                 self.run = error.run
             raise
+        finally:
+            if self.run is not None:
+                self._usage_by_run[self.run.id] = self.run.usage
+
+    @contextlib.asynccontextmanager
+    async def _with_allowances(
+        self, opening: contextlib.AbstractAsyncContextManager[Stream[Any]]
+    ) -> AsyncIterator[Stream[Any]]:
+        """They are sent, because as `human_input` they would skip the calls that are queued."""
+        async with opening as stream:
+            with contextlib.suppress(RunConflictError):  # it has ended, so they go to the next
+                while self._unsent_allowances:
+                    stream.send(self._unsent_allowances[0])
+                    del self._unsent_allowances[0]
+            yield stream
+
+
+async def _wait_until_free(store: Store, run_id: str, terminal: Terminal) -> None:
+    """A chat that was killed holds its run until its lease has lapsed."""
+    with trio.move_on_after(store.lease + 1):
+        while (stored := await store.read(run_id, 2**31)) is not None and stored.held:
+            if terminal.is_screen:
+                terminal.line((Style.DIM, "Checking that the other chat has ended…"), passing=True)
+            await trio.sleep(0.2)
+        return
+    raise CommandError("that conversation is at work in another process")
+
+
+def _show_recap(run: Run[Any], terminal: Terminal) -> None:
+    """Remind the user of the last thing that they asked for, and of how far it got."""
+    if asked := next((each.text for each in run.new_messages if each.role == "user"), None):
+        terminal.line((Style.DIM, "Earlier, you said:"))
+        terminal.block(asked, "  ", Style.DIM)
+    if run.text:
+        terminal.line((Style.DIM, "The last reply was:"))
+        terminal.block(run.text, "  ", Style.DIM)
+    if run.status not in ("completed", "waiting_for_human"):
+        terminal.line((Style.YELLOW, "That turn did not finish. "), "/continue takes it up again.")
+    if run.status != "waiting_for_human":
+        terminal.line()
 
 
 def _is_inside_durable_call(run: Run[Any]) -> bool:
@@ -98,29 +181,86 @@ def _is_inside_durable_call(run: Run[Any]) -> bool:
 
 
 async def chat(args: argparse.Namespace, terminal: Terminal) -> int:
+    _check_arguments(args)
     async with contextlib.AsyncExitStack() as stack:
-        client = await stack.enter_async_context(client_for(args))
-        store = await stack.enter_async_context(open_store(args.store)) if args.store else None
-        session, failed = Session(args.agent, client, store, terminal), False
+        session = await _open_session(args, terminal, stack)
         if terminal.interactive:
-            terminal.line((Style.BOLD, args.agent.id), f" on {args.model}")
+            place = f" in {session.workspace.folder}" if session.workspace else ""
+            terminal.line((Style.BOLD, session.agent.id), f" on {args.model}{place}")
+            if session.workspace is not None and not args.sandbox:
+                terminal.line(
+                    (Style.DIM, "Commands run with your account's rights: see --sandbox.")
+                )
             terminal.line((Style.DIM, "Ctrl-C cancels a turn. Ctrl-D leaves."))
             terminal.line()
-        while (text := _next_message(terminal)) is not None:
-            try:
-                await _take_turn(session, text)
-            except AgentError as error:
-                complain(str(error))
-                failed = True
-            terminal.line()
+        if args.resume is not None:
+            await session.load(args.resume or None)
+        try:
+            failed = await _converse(session)
+        finally:
+            if session.run is not None and session.store is not None and terminal.interactive:
+                terminal.line((Style.DIM, f"To come back, add --resume {session.conversation}"))
     return int(failed and not terminal.interactive)
 
 
-def _next_message(terminal: Terminal) -> str | None:
+def _check_arguments(args: argparse.Namespace) -> None:
+    if args.workspace is None and (args.sandbox or args.pass_env):
+        raise CommandError("--sandbox and --pass-env go with --workspace")
+    if args.readable and not args.sandbox:
+        raise CommandError("--readable goes with --sandbox")
+    if args.resume is not None and not args.store and args.workspace is None:
+        raise CommandError("--resume needs the --store that the conversation is in")
+    if args.history_tokens is not None and (args.target or args.history_tokens < 1):
+        raise CommandError("--history-tokens takes a positive number, and no MODULE:AGENT")
+
+
+async def _open_session(
+    args: argparse.Namespace, terminal: Terminal, stack: contextlib.AsyncExitStack
+) -> Session:
+    client = await stack.enter_async_context(client_for(args))
+    view: Callable[[Terminal], Timeline] = Timeline
+    if args.workspace is not None or args.mcp is not None:
+        try:
+            from .coding_view import CodingView
+            from .editor import Editor
+        except ImportError:
+            raise CommandError("this needs an extra: pip install 'trio-agent[workspace]'") from None
+        view = CodingView
+        terminal.editor = Editor() if terminal.interactive and terminal.is_screen else None
+    toolsets = await open_toolsets(args, stack)
+    workspace = next((each for each in toolsets if isinstance(each, Workspace)), None)
+    agent = args.agent if args.target else coding_agent(args.history_tokens or 100_000)
+    url = args.store or (workspace and default_store())
+    store = await stack.enter_async_context(open_store(url, _LEASE)) if url else None
+    agent = with_toolsets(agent, toolsets)
+    return Session(agent, client, store, terminal, workspace=workspace, view=view)
+
+
+async def _converse(session: Session) -> bool:
+    """Take turns until the user leaves. Returns whether any of them failed."""
+    failed, terminal = False, session.terminal
+    was_asking = session.run is not None and session.run.status == "waiting_for_human"
+    text = "/continue" if was_asking else await _next_message(terminal)
+    while text is not None:
+        try:
+            await _take_turn(session, text)
+        except AgentError as error:
+            complain(str(error))
+            failed = True
+        if session.view is not Timeline and (usage := session.usage).total_tokens:
+            cost = "" if usage.cost is None else f", ${usage.cost:.4f}"
+            tokens = f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
+            terminal.line((Style.DIM, f"So far: {tokens}{cost}"))
+        terminal.line()
+        text = await _next_message(terminal)
+    return failed
+
+
+async def _next_message(terminal: Terminal) -> str | None:
     warned = not terminal.interactive
     while True:
         try:
-            text = terminal.ask("you> ")
+            text = await terminal.ask("you> ", is_message=True)
         except EOFError:
             return None
         except KeyboardInterrupt:
@@ -150,7 +290,7 @@ async def _take_turn(session: Session, text: str) -> None:
     if not settled or (session.run and session.run.status == "cancelled"):
         session.terminal.line(
             (Style.YELLOW, "Cancelled. "),
-            (Style.DIM, "The conversation is kept; /continue takes up this turn again."),
+            (Style.DIM, "Say what to do instead, or /continue to take up this turn again."),
         )
     elif session.run is not None and session.run.status == "waiting":
         show_pause(session.run, session.terminal)

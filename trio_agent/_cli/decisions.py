@@ -5,11 +5,24 @@ from typing import Any, cast
 
 import attrs
 
-from trio_agent import ContinueOptions, Pause, PendingReview, PendingToolCall, Run, ToolCall
+from trio_agent import (
+    ContinueOptions,
+    Message,
+    Pause,
+    PendingReview,
+    PendingToolCall,
+    Run,
+    ToolCall,
+)
+from trio_agent.toolsets import Workspace, allow_command, allow_edits, allow_pattern, is_allowed
 
 from .terminal import CommandError, Style, Terminal, as_text, as_time
 
 _YES, _NO = ("y", "yes"), ("n", "no")
+_COMMANDS, _FILE_CHANGES = ("shell", "start_job"), ("write_file", "edit_file")
+_COMMAND_PROMPT = "Run it? y / n [reason] / a (always) / a PATTERN *: "
+_CHANGE_PROMPT = "Apply it? y / n [reason] / a (allow all edits): "
+_DIFF_STYLES = {"+": Style.GREEN, "-": Style.RED, "@": Style.CYAN}
 _NEEDS = {
     "approval": "needs approval",
     "manual": "needs its result",
@@ -36,9 +49,11 @@ class Decisions:
     tool_outputs: dict[str, Any] = attrs.Factory(dict)
     reruns: list[str] = attrs.Factory(list)
     human_input: str | None = None
+    allowances: list[Message] = attrs.Factory(list)  # sent as messages, once the run is going
 
     def options(self) -> ContinueOptions:
-        return cast(ContinueOptions, attrs.asdict(self, recurse=False))
+        options = attrs.asdict(self, recurse=False, filter=attrs.filters.exclude("allowances"))
+        return cast(ContinueOptions, options)
 
 
 def parse_json(text: str) -> Any:
@@ -95,15 +110,18 @@ def _deadline(expires_at: float | None) -> str:
     return "" if expires_at is None else f" (until {as_time(expires_at)})"
 
 
-def ask_decisions(pause: Pause, terminal: Terminal, *, deliveries: bool) -> Decisions:
+async def ask_decisions(
+    pause: Pause, terminal: Terminal, *, deliveries: bool, workspace: Workspace | None = None
+) -> Decisions:
     """Ask about each review and pending call, and about `deliveries` too if that is true.
 
     Raises `EOFError` or `KeyboardInterrupt` if the person leaves before the last answer.
     """
     decisions = Decisions()
     for review in pause.reviews:
+        terminal.discard_typeahead()
         _show_review(review, terminal)
-        answer = _ask("Accept? y / n [reason] / a message for the model: ", terminal)
+        answer = await _ask("Accept? y / n [reason] / a message for the model: ", terminal)
         word, rest = _split(answer)
         if answer.lower() in _YES:
             decisions.approvals.append(review.id)
@@ -114,11 +132,64 @@ def ask_decisions(pause: Pause, terminal: Terminal, *, deliveries: bool) -> Deci
         else:
             decisions.human_input = answer
     for pending in pause.pending_tool_calls:
-        if deliveries or pending.kind != "delivery":
+        terminal.discard_typeahead()
+        is_change = pending.kind == "approval" and pending.call.name in _COMMANDS + _FILE_CHANGES
+        if workspace is not None and is_change:
+            await _ask_about_change(pending, workspace, decisions, terminal)
+        elif deliveries or pending.kind != "delivery":
             _show_pending(pending, terminal)
-            while problem := _take(_ask(_PROMPTS[pending.kind], terminal), pending, decisions):
+            prompt = _PROMPTS[pending.kind]
+            while problem := _take(await _ask(prompt, terminal), pending, decisions):
                 refuse_answer(problem, terminal)
     return decisions
+
+
+async def _ask_about_change(
+    pending: PendingToolCall, workspace: Workspace, decisions: Decisions, terminal: Terminal
+) -> None:
+    """Ask about a workspace's command or edit, unless an answer just now has allowed it."""
+    if is_allowed(decisions.allowances, pending.call.name, pending.input):
+        decisions.approvals.append(pending.call.id)
+        return
+    terminal.line()
+    why = _NEEDS["approval"] + _deadline(pending.expires_at)
+    terminal.line((Style.BOLD, pending.call.name), " ", (Style.YELLOW, why))
+    if is_command := pending.call.name in _COMMANDS:
+        terminal.block(pending.input["command"], "  $ ", Style.BOLD)
+    elif diff := await workspace.preview(pending):
+        for line in diff.removesuffix("\n").split("\n"):
+            terminal.block(line, "  ", _DIFF_STYLES.get(line[0], Style.PLAIN))
+    else:
+        terminal.line((Style.DIM, "  This fails unless an earlier call changes the file first."))
+        terminal.block(as_text(pending.input, indent=2), "  ")
+    while True:
+        answer = await _ask(_COMMAND_PROMPT if is_command else _CHANGE_PROMPT, terminal)
+        word, pattern = _split(answer)
+        if word in ("a", "always"):
+            problem = _allow(pending, pattern, decisions)
+        else:
+            problem = _take(answer, pending, decisions)
+        if problem is None:
+            return
+        refuse_answer(problem, terminal)
+
+
+def _allow(pending: PendingToolCall, pattern: str, decisions: Decisions) -> str | None:
+    """Approve a call and those like it, or return what is wrong with `pattern`."""
+    try:
+        if pattern:
+            allowance = allow_pattern(pattern)
+        elif pending.call.name in _COMMANDS:
+            allowance = allow_command(pending.input["command"])
+        else:
+            allowance = allow_edits()
+    except ValueError as error:
+        return str(error)
+    if not is_allowed([allowance], pending.call.name, pending.input):
+        return f"the pattern {pattern!r} does not match this call"
+    decisions.allowances.append(allowance)
+    decisions.approvals.append(pending.call.id)
+    return None
 
 
 def refuse_answer(problem: str, terminal: Terminal) -> None:
@@ -128,8 +199,8 @@ def refuse_answer(problem: str, terminal: Terminal) -> None:
     terminal.line((Style.RED, f"Not decided: {problem}"))
 
 
-def _ask(prompt: str, terminal: Terminal) -> str:
-    while not (answer := terminal.ask(prompt).strip()):
+async def _ask(prompt: str, terminal: Terminal) -> str:
+    while not (answer := (await terminal.ask(prompt)).strip()):
         pass
     return answer
 

@@ -49,9 +49,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
-    args = _parser().parse_args(argv)
+    args = (parser := _parser()).parse_args(argv)
+    if args.command is chat and not (args.target or args.workspace or args.mcp):
+        parser.error("chat needs MODULE:AGENT, or --workspace FOLDER for a coding agent")
     try:
-        if "target" in args:  # before Trio starts, so that the module may run a loop of its own
+        # Before Trio starts, so that the module may run a loop of its own.
+        if getattr(args, "target", None) is not None:
             args.agent = import_agent(args.target)
         status: int = trio.run(args.command, args, Terminal(sys.stdout))
     except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
@@ -88,9 +91,13 @@ def _parser() -> argparse.ArgumentParser:
         "--output", type=Path, metavar="FILE", help="the trace (default: a new temporary file)"
     )
 
-    it = command(chat, "talk to your agent")
-    _add_agent(it)
+    it = command(chat, "talk to your agent, or to a coding agent")
+    _add_agent(it, nargs="?")
     it.add_argument("--store", metavar="URL", help="keep the runs, as in sqlite:///runs.db")
+    it.add_argument(
+        "--resume", nargs="?", const="", metavar="NAME", help="a conversation (default: the latest)"
+    )
+    _add_toolsets(it)
 
     it = command(runs, "list the runs in a store, newest first")
     _add_store(it)
@@ -130,9 +137,22 @@ def _add_model(parser: argparse.ArgumentParser, *, required: bool) -> None:
     add("--api-key-env", metavar="VARIABLE", help="the environment variable that holds the key")
 
 
-def _add_agent(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="MODULE:AGENT", help="app:agent is `agent` in app.py")
+def _add_agent(parser: argparse.ArgumentParser, **options: Any) -> None:
+    add = parser.add_argument
+    add("target", metavar="MODULE:AGENT", help="app:agent is `agent` in app.py", **options)
     _add_model(parser, required=True)
+
+
+def _add_toolsets(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("tools", "For your agent, or the built-in one.").add_argument
+    each: dict[str, Any] = {"action": "append", "default": []}
+    add("--workspace", type=Path, metavar="FOLDER", help="files and a shell, with your approval")
+    add("--sandbox", action="store_true", help="confine commands to the folder, with no network")
+    add("--readable", **each, metavar="PATH", help="also let sandboxed commands read this")
+    add("--pass-env", **each, metavar="VARIABLE", help="give commands this variable too")
+    add("--skills", **each, metavar="FOLDER", help="offer the SKILL.md files under this")
+    add("--mcp", type=Path, metavar="FILE", help="the servers of an mcpServers file")
+    add("--history-tokens", type=int, metavar="N", help="summarise beyond this (default: 100000)")
 
 
 def _add_store(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ import re
 import shutil
 import sys
 import unicodedata
-from typing import Any, TextIO
+from typing import Any, Protocol, TextIO
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
 
@@ -75,11 +75,17 @@ def clip(text: str, columns: int) -> str:
     return text
 
 
+class LineEditor(Protocol):
+    def discard_typeahead(self) -> None: ...
+    async def read(self, prompt: str, is_message: bool) -> str: ...
+
+
 class Terminal:
     def __init__(self, output: TextIO) -> None:
+        self.editor: LineEditor | None = None
         self._output = output
-        self._live = output.isatty() and os.environ.get("TERM") != "dumb"
-        self._coloured = self._live and not os.environ.get("NO_COLOR")
+        self.is_screen = output.isatty() and os.environ.get("TERM") != "dumb"
+        self._coloured = self.is_screen and not os.environ.get("NO_COLOR")
         self._line_is_open = False
         self._line_is_passing = False
 
@@ -94,15 +100,15 @@ class Terminal:
     def line(self, *parts: Part, passing: bool = False) -> None:
         """Write exactly one line. On a screen, whatever comes next replaces a `passing` one."""
         self.end_line()
-        passing = passing and self._live
+        passing = passing and self.is_screen
         self._send("".join(map(self._paint, parts)) + ("" if passing else "\n"))
         self._line_is_passing = passing
 
-    def block(self, text: str, indent: str = "") -> None:
+    def block(self, text: str, indent: str = "", style: Style = Style.PLAIN) -> None:
         """Write all of `text`, however long, as whole lines."""
         self.end_line()
         lines = visible(text.replace("\r\n", "\n")).split("\n")
-        self._send("".join(f"{indent}{line}\n" for line in lines))
+        self._send("".join(f"{indent}{self._colour(style, line)}\n" for line in lines))
 
     def label(self, part: Part) -> None:
         """Begin a line for `flow` to go on with."""
@@ -110,30 +116,38 @@ class Terminal:
         self._send(self._paint(part))
         self._line_is_open = True
 
-    def flow(self, text: str) -> None:
-        """Write the next piece of a streamed text."""
+    def flow(self, text: str, indent: str = "") -> None:
+        """Write the next piece of a streamed text, with `indent` before each of its lines."""
         if self._line_is_passing:
             self.end_line()
         if text := visible(text.replace("\r", "")):
-            self._send(text)
+            indented = re.sub(r"\n(?!\Z)", f"\n{indent}", text)
+            self._send(indented if self._line_is_open else indent + indented)
             self._line_is_open = not text.endswith("\n")
 
     def erase_echo(self) -> None:
         """Have the next line replace the `^C` that a screen has just echoed."""
-        self._line_is_passing = self._live and not self._line_is_open
+        self._line_is_passing = self.is_screen and not self._line_is_open
 
     def end_line(self) -> None:
         if self._line_is_open or self._line_is_passing:
             self._send("\r\x1b[K" if self._line_is_passing else "\n")
         self._line_is_open = self._line_is_passing = False
 
-    def ask(self, prompt: str) -> str:
-        """Read a line. Raises `EOFError`, or `KeyboardInterrupt`.
+    def discard_typeahead(self) -> None:
+        """Call this before showing a question, so that nothing typed earlier can answer it."""
+        if self.editor is not None:
+            self.editor.discard_typeahead()
 
-        It blocks Trio's thread, which is what line editing and Ctrl-C need. No run is at work
-        while a person is being asked.
-        """
+    async def ask(self, prompt: str, *, is_message: bool = False) -> str:
+        """Read a line. Raises `EOFError`, or `KeyboardInterrupt`."""
         self.end_line()
+        if self.editor is not None:
+            return await self.editor.read(one_line(prompt), is_message)
+        return self._input(prompt)
+
+    def _input(self, prompt: str) -> str:
+        """This blocks Trio's thread, as `readline` and Ctrl-C need. No run is at work meanwhile."""
         if not self.interactive:
             try:
                 answer = input()
@@ -152,7 +166,9 @@ class Terminal:
     def _paint(self, part: Part) -> str:
         if isinstance(part, str):
             return one_line(part)
-        style, text = part[0], one_line(part[1])
+        return self._colour(part[0], one_line(part[1]))
+
+    def _colour(self, style: Style, text: str) -> str:
         return f"\x1b[{style}m{text}\x1b[0m" if self._coloured and style and text else text
 
     def _send(self, text: str) -> None:

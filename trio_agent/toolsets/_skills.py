@@ -180,6 +180,7 @@ def _parse_front_matter(text: str) -> dict[str, Any]:
         raise ImportError("skills need an extra: pip install 'trio-agent[workspace]'") from None
     if len(text) > _MAX_HEADER_CHARS:
         raise ValueError(f"its front matter is over {_MAX_HEADER_CHARS:,} characters")
+    text = text.replace("\xa0", " ")  # as in text that was copied from a web page
     # People write "Use when: ..." and "issue #3" with no quotes, which YAML refuses or cuts short.
     text = _UNQUOTED_DESCRIPTION.sub(
         lambda match: f"description: {json.dumps(match[1], ensure_ascii=False)}", text
