@@ -160,3 +160,22 @@ def test_a_coding_agent_fixes_a_test_through_an_approval_an_interrupt_and_a_rest
     changed = subprocess.run(["git", "diff", "--name-only"], capture_output=True, text=True)
     assert changed.stdout == "mean.py\n"
     assert "Look at the divisor." in [message["content"] for message in model.requests[-1]]
+
+
+@pytest.mark.server
+def test_a_command_that_a_kill_cut_short_is_not_run_again_unasked(start, model):
+    model.replies += [
+        [call("shell", command="echo x >> count; echo st''arted; sleep 600")],
+        ["OK."],
+    ]
+    screen = start("chat", "--workspace", ".")
+    screen.answer("go\r", at="you>")
+    screen.answer("y\r", at="PATTERN *:")
+    screen.answer("", at="│ started")
+    screen.kill()
+
+    screen = start("chat", "--workspace", ".", "--resume")
+    assert "That turn did not finish" in screen.answer("/continue\r", at="you>")
+    assert "may have done its work" in screen.answer("n\r", at="as JSON:")
+    screen.answer(CTRL_D, at="OK.\n\n\nyou>")
+    assert (screen.status(), Path("count").read_text()) == (0, "x\n")

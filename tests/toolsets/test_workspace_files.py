@@ -12,7 +12,7 @@ from tests.toolsets.workspaces import call, new_process, run_in, told, until, us
 from trio_agent import File, Image, Run, ToolError, create_agent
 from trio_agent.stores import open_store
 from trio_agent.testing import ScriptedClient, call_tool
-from trio_agent.toolsets import open_workspace
+from trio_agent.toolsets import code_mode, open_workspace
 from trio_agent.toolsets._folder import Folder
 from trio_agent.toolsets._text import TextFile
 
@@ -292,3 +292,27 @@ async def test_a_search_is_bounded_whatever_the_pattern(workspace, folder):
     *lines, note = (await use(workspace, "search_files", pattern=r"\ba")).splitlines()
     assert (len(lines), lines[0]) == (200, "a.txt:1: " + "a" * 300 + "…")
     assert note.startswith("[These are the first 200 matches.")
+
+
+async def test_a_change_during_a_scripts_approval_is_noticed(workspace, folder):
+    code = "await read_file(path='a.txt')\nawait write_file(path='a.txt', content='mine')"
+    agent = create_agent(id="a", tools=[code_mode([workspace])])
+    client = ScriptedClient(call("run_code", code=code), "ok")
+    run = await agent.run("go", client=client)
+    (folder / "a.txt").write_text("theirs")
+    run = await agent.continue_run(run, client=client, approvals=waiting(run))
+    assert (CHANGED in told(run)[0], (folder / "a.txt").read_text()) == (True, "theirs")
+
+
+async def test_what_a_sub_agent_changes_must_be_read_again(folder):
+    async with new_process(folder, require_approval=False) as inner:
+        outer = create_agent(id="outer", tools=[*inner.tools, inner.as_tool(description="Codes.")])
+        client = ScriptedClient(
+            call("read_file", path="a.txt"),
+            call("coder", input="go"),
+            call("edit_file", path="a.txt", old="one", new="1"),
+            "done",
+            call("edit_file", path="a.txt", old="two", new="2"),
+            "ok",
+        )
+        assert told(await outer.run("go", client=client))[-1] == CHANGED
