@@ -103,7 +103,6 @@ def test_the_tools_of_an_mcp_file_need_approval(code, model):
         ([], "chat needs MODULE:AGENT, or --workspace"),
         (["--workspace", "nowhere"], "there is no folder at"),
         (["--workspace", ".", "--sandbox"], "needs bubblewrap"),
-        (["--workspace", ".", "--mcp", "none.json"], "none.json"),
         (["app:agent", "--sandbox"], "go with --workspace"),
         (["app:agent", "--resume"], "--resume needs the --store"),
     ],

@@ -84,7 +84,7 @@ def test_only_a_pattern_with_a_star_takes_more_arguments():
     assert covers(allow_command("make && make test"), "make && make test")
 
 
-@pytest.mark.parametrize("pattern", ["", "*", "git st*", "a; b *", "'a"])
+@pytest.mark.parametrize("pattern", ["", "*", "git st*", "a; b *", "rm '*'", "'a"])
 def test_a_pattern_that_is_not_one_is_refused(pattern):
     with pytest.raises(ValueError, match="a pattern is one program"):
         allow_pattern(pattern)

@@ -316,3 +316,8 @@ async def test_what_a_sub_agent_changes_must_be_read_again(folder):
             "ok",
         )
         assert told(await outer.run("go", client=client))[-1] == CHANGED
+
+
+async def test_a_file_name_that_is_not_text_fails_no_listing(workspace, folder):
+    (folder / os.fsdecode(b"caf\xe9.txt")).write_text("two")
+    assert await use(workspace, "list_files") == "a.txt\ncaf\ufffd.txt"

@@ -58,7 +58,7 @@ def allow_pattern(pattern: str) -> Message:
         ValueError: The pattern is not of that form.
     """
     words = _words(pattern) or []
-    fixed = words[:-1] if words[-1:] == ["*"] else words
+    fixed = words[:-1] if pattern.split()[-1:] == ["*"] else words
     if not fixed or any("*" in word or "?" in word for word in fixed):
         raise ValueError(
             "a pattern is one program and plain arguments, and may end in a separate *, as in "
