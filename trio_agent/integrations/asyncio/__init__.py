@@ -4,3 +4,4 @@ from ._blocking import BlockingBridge as BlockingBridge, BlockingStream as Block
 from ._bridge import AsyncioStream as AsyncioStream, Bridge as Bridge
 from ._loops import call_asyncio as call_asyncio
 from ._thread import BridgeClosedError as BridgeClosedError
+from ._tool import asyncio_tool as asyncio_tool

@@ -16,12 +16,13 @@ from trio_agent import (
     ReasoningDeltaEvent,
     Run,
     RunOptions,
+    Store,
     Stream,
     TextDeltaEvent,
     ToolEvent,
 )
 
-from ._relay import DELTA, Cursor, Relay, RelayedStream
+from ._relay import DELTA, Cursor, PartialCursor, Relay, RelayedStream
 from ._thread import Job, TrioThread
 
 P = ParamSpec("P")
@@ -49,24 +50,49 @@ class BlockingBridge:
         self.close()
 
     def close(self) -> None:
-        """Cancel what is running, wait for it, and leave the resources, last entered first.
+        """Cancel what is running, wait for it, and close the resources in reverse order.
 
         Raises what a resource raised.
         """
         self._thread.close().result()
 
     def call(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Wait for the Trio function `fn(*args, **kwargs)`, such as `store.load`."""
+        """Wait for the Trio function `fn(*args, **kwargs)`, and return its result.
+
+        Args:
+            fn: Any async function that needs Trio, such as `store.load`.
+            *args: Its positional arguments.
+            **kwargs: Its keyword arguments.
+        """
         return _call(self._thread, functools.partial(fn, *args, **kwargs))
 
     def enter(self, manager: AbstractAsyncContextManager[T]) -> T:
-        """Enter a Trio `async with`, such as `open_client(...)`, until the bridge is closed."""
+        """Enter a Trio `async with` until the bridge is closed, and return what it gives.
+
+        Args:
+            manager: For example, `open_client(...)` or `open_store(...)`.
+        """
         return self.call(self._thread.hold, manager)
 
     def run(
-        self, agent: Agent[T], input: object, *, client: ModelClient, **options: Unpack[RunOptions]
+        self,
+        agent: Agent[T],
+        input: object = None,
+        *,
+        client: ModelClient,
+        **options: Unpack[RunOptions],
     ) -> Run[T]:
-        """`agent.run`. Its tools and callbacks run on the Trio thread."""
+        """Run an agent, as `agent.run` does. Its tools and callbacks run on the Trio thread.
+
+        Args:
+            agent: The agent.
+            input: As for `agent.run`.
+            client: The model.
+            **options: See `RunOptions`.
+
+        Raises:
+            AgentError: The run failed.
+        """
         return self.call(agent.run, input, client=client, **options)
 
     def continue_run(
@@ -77,13 +103,59 @@ class BlockingBridge:
         client: ModelClient,
         **options: Unpack[ContinueOptions],
     ) -> Run[T]:
-        """`agent.continue_run`."""
+        """Continue a run, as `agent.continue_run` does.
+
+        Args:
+            agent: The run's agent.
+            run: The run, or with `store=` its id.
+            client: The model.
+            **options: See `ContinueOptions`.
+
+        Raises:
+            ValueError: A decision is wrong.
+            AgentError: The run failed, or someone else continued it first.
+        """
         return self.call(agent.continue_run, run, client=client, **options)
 
+    def fork(
+        self,
+        agent: Agent[T],
+        run: Run[Any],
+        *,
+        step: int | None = None,
+        store: Store | None = None,
+        run_id: str | None = None,
+    ) -> Run[T]:
+        """Make a new run from the start of another, as `agent.fork` does.
+
+        Args:
+            agent: The run's agent.
+            run: The run to copy, which does not change.
+            step: How many of its steps to keep. By default, all of them.
+            store: Where to save the new run.
+            run_id: Its id. By default it is random.
+
+        Raises:
+            ValueError: The run is another agent's, or has fewer steps.
+        """
+        return self.call(agent.fork, run, step=step, store=store, run_id=run_id)
+
     def stream(
-        self, agent: Agent[T], input: object, *, client: ModelClient, **options: Unpack[RunOptions]
+        self,
+        agent: Agent[T],
+        input: object = None,
+        *,
+        client: ModelClient,
+        **options: Unpack[RunOptions],
     ) -> AbstractContextManager["BlockingStream[T]"]:
-        """`agent.stream`. Leaving the block early cancels the run, and waits for its cleanup."""
+        """Stream a run. Leaving the block early cancels it, and waits for its cleanup.
+
+        Args:
+            agent: The agent.
+            input: As for `agent.run`.
+            client: The model.
+            **options: See `RunOptions`.
+        """
         return self._open(agent.stream(input, client=client, **options))
 
     def continue_stream(
@@ -94,7 +166,14 @@ class BlockingBridge:
         client: ModelClient,
         **options: Unpack[ContinueOptions],
     ) -> AbstractContextManager["BlockingStream[T]"]:
-        """`agent.continue_stream`. A wrong decision is raised on entering the block."""
+        """`continue_run` as a stream. A wrong decision is raised on entering the block.
+
+        Args:
+            agent: The run's agent.
+            run: The run, or with `store=` its id.
+            client: The model.
+            **options: See `ContinueOptions`.
+        """
         return self._open(agent.continue_stream(run, client=client, **options))
 
     @contextlib.contextmanager
@@ -135,18 +214,34 @@ class BlockingStream(RelayedStream[T]):
         """The `tool.*` events."""
         return _Reader(self._relay, self._relay.events, ToolEvent)
 
-    def events(self) -> Iterator[Event]:
-        """Every event."""
-        return _Reader(self._relay, self._relay.events)
+    def events(self, *, nested: bool = False) -> Iterator[Event]:
+        """Every event.
+
+        Args:
+            nested: Whether to include the events of sub-agents. Each of those has a `path`.
+        """
+        return _Reader(self._relay, self._relay.events, nested=nested)
+
+    def partial_output(self) -> Iterator[Any]:
+        """The answer as JSON values while it grows. Read this before the bridge is closed."""
+        return _PartialReader(self._relay)
 
     def result(self) -> Run[T]:
         """Wait for the run to end, and return it. Raises its `AgentError` if it failed."""
         self._relay.job.done.result()
         return self._relay.result()
 
-    def send(self, message: object) -> None:
-        """Add a user's message at the next turn. Raises `RunConflictError` if the run has ended."""
-        _call(self._relay.thread, functools.partial(self._send, message))
+    def send(self, message: object, *, interrupt: bool = False) -> None:
+        """Add a user's message. If the run was about to end, it takes another turn for it.
+
+        Args:
+            message: Anything that `agent.run` takes as input.
+            interrupt: Whether to cancel the request or the calls at work, and ask the model next.
+
+        Raises:
+            RunConflictError: The run has ended, so the message was not sent.
+        """
+        _call(self._relay.thread, functools.partial(self._send, message, interrupt))
 
 
 class _Reader(Cursor[T], Iterator[T]):
@@ -154,6 +249,15 @@ class _Reader(Cursor[T], Iterator[T]):
         while (news := self._wait_for()) is not None:
             news.result()
         return self._take(StopIteration)
+
+
+class _PartialReader(PartialCursor, Iterator[Any]):
+    def __next__(self) -> Any:
+        for value in _call(self._relay.thread, self._fetch):
+            return value
+        self._relay.job.done.result()
+        self._relay.result()
+        raise StopIteration
 
 
 def _call(thread: TrioThread, fn: Callable[[], Awaitable[T]]) -> T:

@@ -18,14 +18,15 @@ from trio_agent import (
     ReasoningDeltaEvent,
     Run,
     RunOptions,
+    Store,
     Stream,
     TextDeltaEvent,
     ToolEvent,
 )
 
 from ._loops import FindLoop
-from ._relay import DELTA, Cursor, Relay, RelayedStream
-from ._thread import Job, TrioThread
+from ._relay import DELTA, Cursor, PartialCursor, Relay, RelayedStream
+from ._thread import Job, TrioThread, logger
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -54,7 +55,7 @@ class Bridge:
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Cancel what is running, wait for it, and leave the resources, last entered first.
+        """Cancel what is running, wait for it, and close the resources in reverse order.
 
         It waits even if it is cancelled. Raises what a resource raised.
         """
@@ -66,17 +67,42 @@ class Bridge:
                 ended.result()
 
     async def call(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Await the Trio function `fn(*args, **kwargs)`, such as `store.load`."""
+        """Await the Trio function `fn(*args, **kwargs)`, and return its result.
+
+        Args:
+            fn: Any async function that needs Trio, such as `store.load`.
+            *args: Its positional arguments.
+            **kwargs: Its keyword arguments.
+        """
         return await _call(self._thread, functools.partial(fn, *args, **kwargs))
 
     async def enter(self, manager: AbstractAsyncContextManager[T]) -> T:
-        """Enter a Trio `async with`, such as `open_client(...)`, until the bridge is closed."""
+        """Enter a Trio `async with` until the bridge is closed, and return what it gives.
+
+        Args:
+            manager: For example, `open_client(...)` or `open_store(...)`.
+        """
         return await self.call(self._thread.hold, manager)
 
     async def run(
-        self, agent: Agent[T], input: object, *, client: ModelClient, **options: Unpack[RunOptions]
+        self,
+        agent: Agent[T],
+        input: object = None,
+        *,
+        client: ModelClient,
+        **options: Unpack[RunOptions],
     ) -> Run[T]:
-        """`agent.run`. Its tools and callbacks run on the Trio thread."""
+        """Run an agent, as `agent.run` does. Its tools and callbacks run on the Trio thread.
+
+        Args:
+            agent: The agent.
+            input: As for `agent.run`.
+            client: The model.
+            **options: See `RunOptions`.
+
+        Raises:
+            AgentError: The run failed.
+        """
         return await self.call(agent.run, input, client=client, **options)
 
     async def continue_run(
@@ -87,13 +113,59 @@ class Bridge:
         client: ModelClient,
         **options: Unpack[ContinueOptions],
     ) -> Run[T]:
-        """`agent.continue_run`."""
+        """Continue a run, as `agent.continue_run` does.
+
+        Args:
+            agent: The run's agent.
+            run: The run, or with `store=` its id.
+            client: The model.
+            **options: See `ContinueOptions`.
+
+        Raises:
+            ValueError: A decision is wrong.
+            AgentError: The run failed, or someone else continued it first.
+        """
         return await self.call(agent.continue_run, run, client=client, **options)
 
+    async def fork(
+        self,
+        agent: Agent[T],
+        run: Run[Any],
+        *,
+        step: int | None = None,
+        store: Store | None = None,
+        run_id: str | None = None,
+    ) -> Run[T]:
+        """Make a new run from the start of another, as `agent.fork` does.
+
+        Args:
+            agent: The run's agent.
+            run: The run to copy, which does not change.
+            step: How many of its steps to keep. By default, all of them.
+            store: Where to save the new run.
+            run_id: Its id. By default it is random.
+
+        Raises:
+            ValueError: The run is another agent's, or has fewer steps.
+        """
+        return await self.call(agent.fork, run, step=step, store=store, run_id=run_id)
+
     def stream(
-        self, agent: Agent[T], input: object, *, client: ModelClient, **options: Unpack[RunOptions]
+        self,
+        agent: Agent[T],
+        input: object = None,
+        *,
+        client: ModelClient,
+        **options: Unpack[RunOptions],
     ) -> AbstractAsyncContextManager["AsyncioStream[T]"]:
-        """`agent.stream`. Leaving the block early cancels the run, and waits for its cleanup."""
+        """Stream a run. Leaving the block early cancels it, and waits for its cleanup.
+
+        Args:
+            agent: The agent.
+            input: As for `agent.run`.
+            client: The model.
+            **options: See `RunOptions`.
+        """
         return self._open(agent.stream(input, client=client, **options))
 
     def continue_stream(
@@ -104,7 +176,14 @@ class Bridge:
         client: ModelClient,
         **options: Unpack[ContinueOptions],
     ) -> AbstractAsyncContextManager["AsyncioStream[T]"]:
-        """`agent.continue_stream`. A wrong decision is raised on entering the block."""
+        """`continue_run` as a stream. A wrong decision is raised on entering the block.
+
+        Args:
+            agent: The run's agent.
+            run: The run, or with `store=` its id.
+            client: The model.
+            **options: See `ContinueOptions`.
+        """
         return self._open(agent.continue_stream(run, client=client, **options))
 
     @contextlib.asynccontextmanager
@@ -115,12 +194,16 @@ class Bridge:
         await _start(self._thread, relay.job, relay.opened)
         relay.check_opened()
         stream, raised = AsyncioStream(relay), None
+        task, abandoned = asyncio.current_task(), functools.partial(_cancel_if_abandoned, relay)
+        assert task is not None
+        task.add_done_callback(abandoned)
         try:
             yield stream
         except BaseException as error:
             raised = error
             raise
         finally:
+            task.remove_done_callback(abandoned)
             stream.cancel()
             try:
                 await _wait_regardless(relay.job.done)
@@ -152,18 +235,34 @@ class AsyncioStream(RelayedStream[T]):
         """The `tool.*` events."""
         return _Reader(self._relay, self._relay.events, ToolEvent)
 
-    def events(self) -> AsyncIterator[Event]:
-        """Every event."""
-        return _Reader(self._relay, self._relay.events)
+    def events(self, *, nested: bool = False) -> AsyncIterator[Event]:
+        """Every event.
+
+        Args:
+            nested: Whether to include the events of sub-agents. Each of those has a `path`.
+        """
+        return _Reader(self._relay, self._relay.events, nested=nested)
+
+    def partial_output(self) -> AsyncIterator[Any]:
+        """The answer as JSON values while it grows. Read this before the bridge is closed."""
+        return _PartialReader(self._relay)
 
     async def result(self) -> Run[T]:
         """Wait for the run, or raise its `AgentError`. Cancelling this leaves the run going."""
         await _wait(self._relay.job.done)
         return self._relay.result()
 
-    async def send(self, message: object) -> None:
-        """Add a user's message at the next turn. Raises `RunConflictError` if the run has ended."""
-        await _call(self._relay.thread, functools.partial(self._send, message))
+    async def send(self, message: object, *, interrupt: bool = False) -> None:
+        """Add a user's message. If the run was about to end, it takes another turn for it.
+
+        Args:
+            message: Anything that `agent.run` takes as input.
+            interrupt: Whether to cancel the request or the calls at work, and ask the model next.
+
+        Raises:
+            RunConflictError: The run has ended, so the message was not sent.
+        """
+        await _call(self._relay.thread, functools.partial(self._send, message, interrupt))
 
 
 class _Reader(Cursor[T], AsyncIterator[T]):
@@ -180,6 +279,32 @@ class _Reader(Cursor[T], AsyncIterator[T]):
 
     async def aclose(self) -> None:
         """There is nothing to release; this is for `contextlib.aclosing`."""
+
+
+class _PartialReader(PartialCursor, AsyncIterator[Any]):
+    async def __anext__(self) -> Any:
+        for value in await _call(self._relay.thread, self._fetch):
+            return value
+        await _wait(self._relay.job.done)
+        self._relay.result()
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        """There is nothing to release; this is for `contextlib.aclosing`."""
+
+
+def _cancel_if_abandoned(relay: Relay[Any], task: "asyncio.Task[Any]") -> None:
+    """`task` has ended inside the stream's block, which may be in a suspended generator.
+
+    Starlette leaves a response's generator like that when its client hangs up, and nothing closes
+    it before the garbage collector does. But a task may also end after only opening the stream, or
+    after fetching one value, as in `asyncio.wait_for(anext(generator))`. Then the run goes on.
+    """
+    error = None if task.cancelled() else task.exception()
+    if error is not None:  # asking for it has kept asyncio from reporting it
+        logger.warning("cancelling run %s, as its task failed", relay.stream.run_id, exc_info=error)
+    if task.cancelled() or error is not None or (task.result() is None and relay.has_reader):
+        relay.thread.soon(relay.stream.cancel)
 
 
 def _this_loop() -> FindLoop:
@@ -209,7 +334,7 @@ async def _start(thread: TrioThread, job: Job[Any], until: Future[None]) -> None
 
 
 async def _wait(latch: Future[None]) -> None:
-    """Unlike `asyncio.wrap_future`, this is silent if the loop closes first, and takes no error."""
+    """Unlike `asyncio.wrap_future`, this ignores the result, and a loop that closes first."""
     loop, woken = asyncio.get_running_loop(), asyncio.Event()
 
     def wake(_latch: object) -> None:
@@ -234,7 +359,7 @@ async def _wait(latch: Future[None]) -> None:
 
 
 async def _wait_regardless(latch: Future[None]) -> None:
-    """Wait for cleanup on the Trio side, which bounds itself. A cancellation is raised after it."""
+    """Wait for Trio's cleanup, which has its own deadlines. Then raise any cancellation."""
     # Starlette cancels through AnyIO, which cancels again on every pass of the loop: without its
     # own kind of shield, this wait would spin.
     anyio, cancelled = sys.modules.get("anyio"), None

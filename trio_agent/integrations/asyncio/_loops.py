@@ -1,11 +1,11 @@
-"""The way back: Trio code that awaits asyncio code."""
+"""Lets Trio code await asyncio code."""
 
 import asyncio
 import contextlib
 import contextvars
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import trio
 
@@ -26,16 +26,35 @@ async def call_asyncio(fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs
     Under a `Bridge` the task is on the caller's own loop, where its connections and pools live.
     Under a `BlockingBridge` it is on a loop that the bridge keeps.
 
-    Cancellation, a tool's timeout included, cancels the task and waits for its cleanup. Raises
-    what `fn` raises, and `RuntimeError` if there is no bridge or asyncio cancels the task.
+    Cancelling this, as a tool's timeout does, cancels the task and waits for its cleanup. Whatever
+    `fn` raises is raised here.
+
+    Args:
+        fn: An async function that needs asyncio.
+        *args: Its positional arguments.
+        **kwargs: Its keyword arguments.
+
+    Raises:
+        RuntimeError: No bridge started the run, or asyncio cancelled the task.
     """
     if not callable(fn):
         raise TypeError("write call_asyncio(fn, argument), not call_asyncio(fn(argument))")
     if (find_loop := FIND_LOOP.get(None)) is None:
-        raise RuntimeError("call_asyncio needs a run that a Bridge or a BlockingBridge started")
+        raise RuntimeError(
+            "call_asyncio needs a run that a Bridge or a BlockingBridge started; "
+            "a tool made with @asyncio_tool works without one"
+        )
+    return await _call_on(find_loop, lambda: fn(*args, **kwargs))
+
+
+async def call_on_any_loop(fn: Callable[..., Awaitable[T]], /, *args: Any) -> T:
+    """Like `call_asyncio`, but without a bridge it uses a loop that the whole process shares."""
+    return await _call_on(FIND_LOOP.get(_SHARED_LOOP.find), lambda: fn(*args))
+
+
+async def _call_on(find_loop: FindLoop, fn: Callable[[], Awaitable[T]]) -> T:
     await trio.lowlevel.checkpoint_if_cancelled()
-    loop = find_loop()
-    call = _Call(lambda: fn(*args, **kwargs))
+    loop, call = find_loop(), _Call(fn)
     loop.call_soon_threadsafe(call.start)
     try:
         await call.done.wait()
@@ -43,13 +62,13 @@ async def call_asyncio(fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(call.cancel)
         while not call.done.is_set() and loop.is_running():
-            # Shielded, because the task's cleanup is this call's, while a loop is there to run it.
+            # Shielded, because the task's cleanup is part of this call while its loop runs.
             with trio.CancelScope(shield=True, relative_deadline=_LOOP_CHECK):
                 await call.done.wait()
         if not call.done.is_set() or call.task.cancelled():
             raise
     if call.task.cancelled():
-        raise RuntimeError("the asyncio task was cancelled from its own side")
+        raise RuntimeError("the asyncio task was cancelled from its own side, not by the run")
     return call.task.result()
 
 
@@ -84,16 +103,18 @@ class SpareLoop:
     def __init__(self) -> None:
         self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
         self._stop = asyncio.Event()
+        self._lock = threading.Lock()
 
     def find(self) -> asyncio.AbstractEventLoop:
-        if self._running is None:
-            loop = asyncio.new_event_loop()
-            thread = threading.Thread(
-                target=self._run, args=[loop], name="trio-agent asyncio", daemon=True
-            )
-            thread.start()
-            self._running = loop, thread
-        return self._running[0]
+        with self._lock:
+            if self._running is None or not self._running[1].is_alive():  # as after a fork
+                loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
+                thread = threading.Thread(
+                    target=self._run, args=[loop], name="trio-agent asyncio", daemon=True
+                )
+                thread.start()
+                self._running = loop, thread
+            return self._running[0]
 
     def close(self) -> None:
         if self._running is not None:
@@ -104,3 +125,6 @@ class SpareLoop:
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             runner.run(self._stop.wait())
+
+
+_SHARED_LOOP = SpareLoop()

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 EXIT_GRACE = 10.0  # seconds that the interpreter's exit waits for a bridge that was left open
 
-_LOG = logging.getLogger("trio_agent.asyncio")
+logger = logging.getLogger("trio_agent.asyncio")
 
 
 class BridgeClosedError(RuntimeError):
@@ -57,7 +57,7 @@ class Job(Generic[T]):
                 raise
 
     def result(self) -> T:
-        """Once it is `done`. Whoever cancels a job has no use for this, so it was the bridge."""
+        """Call this once the job is `done`. A caller who cancels its own job never does."""
         if self.error is not None:
             raise self.error
         if self.scope.cancelled_caught:
@@ -65,7 +65,7 @@ class Job(Generic[T]):
         return self._value
 
     def note_error_on(self, raised: BaseException) -> None:
-        """`raised` goes on in place of this job's error, which must not be lost."""
+        """Mention this job's error on `raised`, which is propagating in its place."""
         if self.error is not None and self.error is not raised:
             raised.add_note(f"The run had failed too: {self.error!r}")
 
@@ -89,7 +89,7 @@ class TrioThread:
         self.spare_loop = SpareLoop()
         self._closing = trio.Event()
         self._jobs: set[Job[Any]] = set()
-        self._held: list[tuple[trio.Event, trio.Event]] = []  # to release each, and once it is
+        self._held: list[tuple[trio.Event, trio.Event]] = []  # each resource's (release, released)
         self._errors: list[BaseException] = []
 
     def submit(self, job: Job[Any]) -> None:
@@ -117,7 +117,7 @@ class TrioThread:
         self.soon(job.scope.cancel)
 
     def close(self) -> Future[None]:
-        """Begin to close. The future has what the resources raised."""
+        """Begin to close. The future raises whatever the resources raised."""
         self._check_caller()
         atexit.unregister(self._close_at_exit)
         return self._close()
@@ -144,9 +144,9 @@ class TrioThread:
         try:
             self._close().result(EXIT_GRACE)
         except TimeoutError:
-            _LOG.warning("exiting with a bridge still cleaning up after %g s", EXIT_GRACE)
+            logger.warning("exiting with a bridge still cleaning up after %g s", EXIT_GRACE)
         except Exception:
-            _LOG.exception("a resource of the bridge failed")
+            logger.exception("a resource of the bridge failed")
 
     def _run(self) -> None:
         try:
@@ -154,7 +154,7 @@ class TrioThread:
                 trio.run(self._main)
         except BaseException as error:
             self._errors.append(error)
-        if not self._token.done():  # Trio could not start, for want of file descriptors perhaps
+        if not self._token.done():  # Trio could not start, perhaps for lack of file descriptors
             self._token.set_exception(self._errors[0])
         if len(self._errors) > 1:
             self._ended.set_exception(BaseExceptionGroup("resources failed", self._errors))
@@ -197,7 +197,7 @@ class TrioThread:
             if held not in self._held or _is_cancellation(error):
                 raise
             if not release.is_set():
-                _LOG.exception("a resource of the bridge failed")
+                logger.exception("a resource of the bridge failed")
             self._errors.append(error)
         finally:
             released.set()
