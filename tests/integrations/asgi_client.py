@@ -147,13 +147,23 @@ class Chat:
                 self.message(event["messageId"])["content"] += event["delta"]
             case "TOOL_CALL_START":
                 function = {"name": event["toolCallName"], "arguments": ""}
-                self.call = {"id": event["toolCallId"], "type": "function", "function": function}
-                self.message(event["parentMessageId"]).setdefault("toolCalls", []).append(self.call)
+                call = {"id": event["toolCallId"], "type": "function", "function": function}
+                if (old := self.call(call["id"])) is not None:
+                    old.update(call)
+                else:
+                    self.message(event["parentMessageId"]).setdefault("toolCalls", []).append(call)
             case "TOOL_CALL_ARGS":
-                self.call["function"]["arguments"] += event["delta"]
+                self.call(event["toolCallId"])["function"]["arguments"] += event["delta"]
             case "TOOL_CALL_RESULT":
                 fields = {name: event[name] for name in ("toolCallId", "content")}
-                self.messages.append({"id": event["messageId"], "role": "tool", **fields})
+                self.message(event["messageId"], "tool").update(fields)
+        if "subagentRunId" in event and event["type"].endswith(("_START", "_RESULT")):
+            id = event.get("parentMessageId") or event["messageId"]
+            self.message(id)["subagentRunId"] = event["subagentRunId"]
+
+    def call(self, id):
+        calls = (call for message in self.messages for call in message.get("toolCalls", ()))
+        return next((call for call in calls if call["id"] == id), None)
 
     def message(self, id, role="assistant"):
         if all(message["id"] != id for message in self.messages):

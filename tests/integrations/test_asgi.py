@@ -21,7 +21,7 @@ from trio_agent import (
     tool,
 )
 from trio_agent.integrations.asgi import Caller, create_app
-from trio_agent.integrations.asgi._input import _LEFT_OUT
+from trio_agent.integrations.asgi._request import LEFT_OUT
 from trio_agent.stores import MemoryStore
 from trio_agent.testing import ScriptedClient
 
@@ -128,11 +128,10 @@ async def test_inline_images_reach_the_model_and_it_is_told_of_what_it_cannot_re
     await chat.say(parts)
 
     (message,) = client.requests[0].messages
-    assert message.text.splitlines() == ["Look", _LEFT_OUT, _LEFT_OUT, _LEFT_OUT]
+    assert message.text.splitlines() == ["Look", LEFT_OUT, LEFT_OUT, LEFT_OUT]
     assert message.attachments == (Image(b"png", "image/png"),)
-    if store:
-        await chat.say()
-        assert chat.messages[0]["content"] == [{"type": "text", "text": message.text}, parts[1]]
+    await chat.say()
+    assert chat.messages[0]["content"] == [{"type": "text", "text": message.text}, parts[1]]
 
 
 async def test_what_a_later_version_may_add_does_not_fail_the_run(store):
@@ -142,7 +141,7 @@ async def test_what_a_later_version_may_add_does_not_fail_the_run(store):
     ]
     chat = chat_with(client := ScriptedClient("Sorry?"), store)
     reply = await chat.send(chat.body() | {"messages": messages, "mood": "calm"})
-    assert (reply.outcome, seen(client.requests[0])) == ("success", [("user", _LEFT_OUT)])
+    assert (reply.outcome, seen(client.requests[0])) == ("success", [("user", LEFT_OUT)])
 
 
 async def test_a_typed_output_is_the_result_as_json(store):
@@ -189,7 +188,7 @@ async def test_an_approval_sent_twice_runs_its_tool_once(store):
     again = await Chat(chat.http).send(body)
 
     assert paid == [1]
-    assert again.outcome == ("success" if store else "unknown_interrupt")
+    assert again.outcome == "success"
 
 
 async def test_an_old_approval_does_not_answer_the_next_question(store):
@@ -221,11 +220,10 @@ async def test_open_interrupts_must_all_be_answered_before_the_thread_goes_on(st
     assert (await chat.say("Never mind")).outcome == "interrupt_pending"
     assert (await chat.answer(paused, None, None)).text == "Fine."
     assert (paid, seen(client.requests[1])[-1]) == ([], ("user", "Never mind"))
-    if store:
-        ids = {message["id"] for message in chat.messages}
-        await chat.say()
-        assert chat.transcript[-2:] == [("user", "Never mind"), ("assistant", "Fine.")]
-        assert {message["id"] for message in chat.messages} == ids
+    ids = {message["id"] for message in chat.messages}
+    await chat.say()
+    assert chat.transcript[-2:] == [("user", "Never mind"), ("assistant", "Fine.")]
+    assert {message["id"] for message in chat.messages} == ids
 
 
 async def test_a_message_is_not_lost_beside_an_answer_that_someone_else_has_given(store):
@@ -318,7 +316,8 @@ async def test_a_sub_agents_approval_is_bound_to_the_call_that_the_client_saw(st
 
     (interrupt,) = paused.interrupts
     assert (interrupt["toolCallId"], interrupt["metadata"]["input"]) == ("c1", {"amount": 3})
-    assert ((await chat.answer(paused, YES)).results, paid) == ([("c1", "ok")], [3])
+    reply = await chat.answer(paused, YES)
+    assert (reply.results, paid) == ([("c1/k", "paid"), ("c1", "ok")], [3])
 
 
 async def test_a_stored_thread_carries_its_state_and_each_request_brings_its_deps():

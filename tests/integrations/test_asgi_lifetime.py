@@ -95,13 +95,33 @@ async def test_with_a_store_a_client_reconnects_and_catches_up(how, finished):
         assert [message["id"] for message in chat.messages] == streamed
 
 
-async def test_a_busy_thread_refuses_a_message_and_keeps_its_run():
+async def test_a_thread_whose_run_has_a_reader_refuses_a_message_and_keeps_its_run():
     job = Job()
-    async with serving(job.app(MemoryStore())) as http:
-        await start_and_drop(chat := Chat(http))
-        assert (await chat.say("Hello?")).outcome == "thread_busy"
-        assert job.log == ["started"]
+    async with (
+        serving(job.app(MemoryStore())) as http,
+        Chat(http).open(Chat(None).body("Go")) as read,
+    ):
+        await read("ACTIVITY_SNAPSHOT")
+        assert (await Chat(http).say("Hello?")).outcome == "thread_busy"
         job.release.set()
+        assert ((await read()).outcome, job.log) == ("success", ["started"])
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+@pytest.mark.parametrize("how", ["a new message", "cancel"])
+async def test_a_run_that_nobody_reads_is_stopped_from_any_process(how, elsewhere, autojump_clock):
+    job, store = Job(), MemoryStore()
+    async with (here := job.app(store)).lifespan(), (there := job.app(store)).lifespan():
+        with trio.move_on_after(1):
+            await (chat := Chat(in_process(here))).say("Go")
+        chat.http = in_process(there if elsewhere else here)
+        if how == "cancel":
+            assert (await chat.cancel(), job.log) == (True, ["started", "cancelled"])
+        assert (await chat.say("Hello?")).text == "Done."
+    assert (job.log, await statuses(store)) == (
+        ["started", "cancelled"],
+        ["completed", "cancelled"],
+    )
 
 
 @pytest.mark.parametrize("store", [None, MemoryStore])

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import resource
 import sys
 
@@ -59,7 +60,8 @@ class Load:
                     await self.all_open.wait()
                     break
         self.dropped += drop
-        self.finished += received.count(b'"delta":"word "') == 20 and b'"success"' in received
+        text = b"".join(re.findall(rb'"delta":"([word ]+)"', received))
+        self.finished += text == b"word " * 20 and b'"success"' in received
 
     async def wave(self, port, name, streams, stored):
         self.working = self.cancelled = self.answered = self.dropped = self.finished = 0
@@ -77,9 +79,11 @@ class Load:
 
 def levels():
     gc.collect()
+    kinds = [os.path.isfile(f"/dev/fd/{name}") for name in os.listdir("/dev/fd")]
     return {
         "tasks": trio.lowlevel.current_statistics().tasks_living,
-        "descriptors": len(os.listdir("/dev/fd")),
+        "descriptors": kinds.count(False),
+        "files": kinds.count(True),
         "memory blocks": sys.getallocatedblocks(),
     }
 
@@ -114,7 +118,10 @@ async def measure(store):
     assert (load.cancelled, load.answered) == ((0, 500) if store else (250, 250))
     assert peak["descriptors"] >= before["descriptors"] + 2 * STREAMS
     assert (after["tasks"], after["descriptors"]) == (before["tasks"], before["descriptors"])
-    assert after["memory blocks"] - before["memory blocks"] < 4 * STREAMS
+    # Each of SQLite's few threads opens the database when it first gets a job, which may be late.
+    assert after["files"] - before["files"] <= (16 if store else 0)
+    # With no store, the app keeps each thread's journal in memory, up to a bound.
+    assert after["memory blocks"] - before["memory blocks"] < (4 if store else 50) * STREAMS
 
 
 @pytest.mark.usefixtures("enough_descriptors")

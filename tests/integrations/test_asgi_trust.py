@@ -2,6 +2,7 @@
 
 import json
 
+import httpx2
 import pytest
 import trio
 from starlette.exceptions import HTTPException
@@ -42,7 +43,7 @@ async def test_two_users_with_the_same_ids_share_nothing(store):
     ada, bob = Chat(http, user="ada"), Chat(http, user="bob")
     paused = await ada.send(first := ada.body(SECRET))
 
-    assert (await bob.post(bob.body())).status_code == 400
+    assert [event["type"] for event in await bob.say()] == ["RUN_STARTED", "RUN_FINISHED"]
     assert (await bob.answer(paused, YES)).outcome == "unknown_interrupt"
     replies = [await bob.say("Hi", runId=first["runId"]), await bob.answer(paused, YES)]
     assert SECRET not in json.dumps(replies)
@@ -60,7 +61,7 @@ async def test_no_choice_of_ids_names_another_users_thread_or_a_stored_run():
 
     for thread in ("c", "job", summary.id, summary.conversation):
         other = Chat(http, thread, "a:b")
-        assert (await other.post(other.body(runId=thread))).status_code == 400
+        assert SECRET not in json.dumps(await other.say(runId=thread))
 
 
 async def test_the_hook_can_refuse_and_its_failure_shows_nothing():
@@ -109,24 +110,85 @@ async def test_a_posted_result_does_not_answer_a_pending_call(store):
     assert (paid, len(client.requests)) == ([], 1)
 
 
-@pytest.mark.parametrize("change", ["result", "arguments", "user", "thread"])
-async def test_without_a_store_a_real_result_counts_only_unchanged_and_in_its_thread(change):
+async def test_a_changed_result_in_posted_history_has_no_effect(store):
     client = ScriptedClient(ToolCall("c1", "scan", {"path": "."}), "Two.", "Yes.")
-    agent = create_agent(id="a", tools=[scan])
-    chat = Chat(in_process(create_app(agent, client=client, identify=by_header)), user="ada")
-    await chat.say("Count")
-    match change:
-        case "result":
-            chat.messages[2]["content"] = '{"files":3}'
-        case "arguments":
-            chat.messages[1]["toolCalls"][0]["function"]["arguments"] = '{"path":"/"}'
-        case "user":
-            chat.headers["x-user"] = "bob"
-        case "thread":
-            chat.thread = "other"
+    await (chat := chat_with(client, store, tools=[scan])).say("Count")
+    chat.messages[2]["content"] = '{"files":3}'
     await chat.say("Sure?")
 
-    assert seen(client.requests[2]) == [("user", "Count"), ("assistant", "Two."), ("user", "Sure?")]
+    assert ("tool", '{"files":2}') in seen(client.requests[2])
+
+
+@pytest.mark.parametrize(
+    ("address", "headers", "served"),
+    [
+        ("127.0.0.1", {}, True),
+        ("::1", {"host": "[::1]:8000"}, True),
+        ("::ffff:127.0.0.1", {"host": "localhost:8000", "origin": "http://localhost:8000"}, True),
+        ("127.0.0.1", {"host": "127.0.0.1:8000", "origin": "http://localhost:3000"}, True),
+        ("192.0.2.7", {"host": "localhost"}, False),
+        ("127.0.0.1", {"x-forwarded-for": "192.0.2.7"}, False),
+        ("127.0.0.1", {"x-forwarded-proto": "https"}, False),
+        ("127.0.0.1", {"forwarded": "for=192.0.2.7"}, False),
+        ("127.0.0.1", {"x-real-ip": "192.0.2.7"}, False),
+        ("127.0.0.1", {"host": "rebound.invalid:8000"}, False),
+        ("127.0.0.1", {"host": "localhost.invalid"}, False),
+        ("127.0.0.1", {"host": "rebound:8000", "origin": "http://rebound:8000"}, False),
+        ("127.0.0.1", {"host": "["}, False),
+    ],
+)
+async def test_with_no_identify_only_direct_local_requests_are_served(address, headers, served):
+    async def statuses(**options):
+        app = create_app(create_agent(id="a"), client=ScriptedClient("Hi"), **options)
+        transport = httpx2.ASGITransport(app, client=(address, 1234))
+        http = httpx2.AsyncClient(transport=transport, base_url="http://app", headers=headers)
+        body = Chat(None).body() | {"id": "t"}
+        posts = [await http.post(path, json=body) for path in ("/", "/chat", "/cancel")]
+        return {each.status_code for each in (*posts, await http.get("/chat/t/stream"))}
+
+    assert await statuses() == ({200, 204} if served else {403})
+    if headers.get("host") != "[":
+        assert await statuses(identify=lambda _: Caller("ada")) == {200, 204}
+
+
+@pytest.mark.parametrize("calls", [[], [ToolCall("c1", "scan", {"path": SECRET})]])
+@pytest.mark.parametrize("then", ["refused", "cancelled", "edited"])
+async def test_a_held_reply_is_never_sent(store, calls, then):
+    def review(request):
+        return Review("Check") if SECRET in request.response.text else None
+
+    client = ScriptedClient(ModelResponse(SECRET, calls), "Fine", "One", "Two")
+    chat = chat_with(client, store, tools=[scan], human_review=review)
+    replies = [held := await chat.say("Go"), await Chat(chat.http).say()]
+    if then == "cancelled":
+        assert await chat.cancel()
+        replies += [await Chat(chat.http).say(), await chat.say("Again")]
+    else:
+        replies.append(await chat.answer(held, {"approved": False, "reason": "No"}))
+    if then == "edited":  # which copies the refused reply into a new branch
+        await chat.say("More")
+        chat.messages.pop()
+        chat.messages[-1]["content"] = "Less"
+        replies.append(await chat.say())
+    replies.append(await (fresh := Chat(chat.http)).say())
+
+    assert SECRET not in json.dumps(replies)
+    assert ("assistant", "Fine") in fresh.transcript
+
+
+async def test_an_accepted_reply_is_sent_with_its_calls(store):
+    def review(request):
+        return Review("Check") if request.response.tool_calls else None
+
+    client = ScriptedClient(ModelResponse("Looking.", [ToolCall("c1", "scan", {"path": "."})]), "2")
+    chat = chat_with(client, store, tools=[scan], human_review=review)
+    await chat.answer(await chat.say("Go"), YES)
+    await (fresh := Chat(chat.http)).say()
+
+    assert fresh.messages == chat.messages
+    assert chat.transcript[1:] == [
+        ("assistant", "Looking."), ("tool", '{"files":2}'), ("assistant", "2"),
+    ]  # fmt: skip
 
 
 async def test_posted_history_does_not_get_round_an_input_guardrail(store):
@@ -204,7 +266,7 @@ async def test_state_never_comes_in_and_goes_out_only_if_revealed(store, reveal)
 
     client = ScriptedClient(ToolCall("c1", "note"), "Ok")
     chat = chat_with(client, store, app={"reveal": reveal}, tools=[note])
-    replies = [await chat.say("Go", state={"admin": True})] + ([await chat.say()] if store else [])
+    replies = [await chat.say("Go", state={"admin": True}), await chat.say()]
 
     assert states == [None]
     assert [SECRET in json.dumps(reply) for reply in replies] == [bool(reveal)] * len(replies)
@@ -259,7 +321,7 @@ async def test_exception_text_is_shown_only_if_revealed(store, failure, reveal):
     first, options = FAILURES[failure]
     client = ScriptedClient(first, "Sorry", repeat=True)
     chat = chat_with(client, store, app={"reveal": reveal}, **options)
-    replies = [await chat.say("Go")] + ([await Chat(chat.http).say()] if store else [])
+    replies = [await chat.say("Go"), await Chat(chat.http).say()]
 
     assert [SECRET in json.dumps(reply) for reply in replies] == [bool(reveal)] * len(replies)
 
@@ -332,7 +394,6 @@ async def test_a_validator_of_answers_and_a_failing_store_show_no_text():
         b"\xff",
         b'{"threadId":"t","runId":"r"}',
         b'{"threadId":"","runId":"r","messages":[]}',
-        b'{"threadId":"t","runId":"r","messages":[]}',
         b'{"threadId":"t","runId":"r","messages":[{"id":"1","role":"user"}]}',
         b'{"threadId":"t","runId":"r","messages":[{"id":"1","role":"user","content":"\\ud800"}]}',
         b'{"threadId":"t","runId":"r","messages":[{"id":"1","role":"user","content":'

@@ -1,15 +1,15 @@
-"""Refusing a request whose body has not all been read.
+"""Refuses a request whose body has not all been read.
 
-Hypercorn puts that body in a short queue, and the disconnect after it. If the queue is left full,
-the connection's tasks wait on it for ever. So it is emptied for as long as a refusal is being sent,
-and then up to the disconnect.
+Hypercorn puts the body in a short queue, followed by the disconnect. If that queue is left full,
+the connection's tasks wait on it for ever. So the body is read and discarded while the refusal is
+being sent, and then until the disconnect.
 """
 
 import attrs
 import trio
 from starlette.types import Message, Receive, Send
 
-# For transports that go on offering the body after the response: this is more than a queue holds.
+# Some transports go on offering the body after the response. This is more than a queue holds.
 _LINGER_BYTES = 2**20
 _LINGER_SECONDS = 1
 

@@ -1,8 +1,13 @@
-"""One response of server-sent events."""
+"""One response of server-sent events.
+
+A write costs far more than the bytes in it. So when a process has many responses open, each one
+waits a little after it has written some text, and then sends all that has arrived as one event in
+one write. The first piece of text never waits, and a quiet process does not wait at all.
+"""
 
 import contextvars
 import math
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import attrs
@@ -10,11 +15,14 @@ import msgspec
 import trio
 from starlette.types import Receive, Send
 
-Emit = Callable[[Iterable[dict[str, Any]]], Awaitable[None]]
+Json = dict[str, Any]
+Headers = Sequence[tuple[bytes, bytes]]
 
 KEEP_ALIVE = 15.0
 SEND_TIMEOUT = 60.0
-_BACKLOG = 256
+BUSY_RESPONSES = 8  # with fewer than this open, each piece of text is sent by itself
+_GAP_PER_RESPONSE, _LONGEST_GAP = 0.001, 0.06  # seconds between two writes of text
+_BACKLOG = 256  # events that may wait for a slow reader, before their producer waits too
 _PIECE_BYTES = 2**16  # each has `SEND_TIMEOUT`, so a slow reader is not taken for a stalled one
 _UNWIND_TIMEOUT = 1
 _HEADERS = (
@@ -23,26 +31,93 @@ _HEADERS = (
     (b"x-accel-buffering", b"no"),
     (b"x-content-type-options", b"nosniff"),
 )
+_OPEN = trio.lowlevel.RunVar[int]("trio_agent.asgi.responses", 0)
+
+
+@attrs.define
+class _Text:
+    """An event whose `field` is still growing."""
+
+    event: Json
+    field: str
+    pieces: list[str]
+
+
+class Outbox:
+    """The events that are waiting to be written."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._events: list[Json | _Text | bytes] = []
+        self._has_text = False
+        self._gap = 0.0
+        self._next_text_at = -math.inf
+        self._writer = trio.lowlevel.ParkingLot()
+        self._producer = trio.lowlevel.ParkingLot()
+
+    def add(self, event: Json | _Text | bytes) -> None:
+        """Bytes are sent as they are."""
+        if not self._events:
+            self._writer.unpark()
+        self._events.append(event)
+
+    def add_text(self, event: Json, field: str, text: str) -> None:
+        """Add `event` with `text` as its `field`. Pieces for one `event` object may be merged."""
+        last = self._events[-1] if self._events else None
+        if self._gap and type(last) is _Text and last.event is event:
+            last.pieces.append(text)
+        else:
+            self.add(_Text(event, field, [text]))
+        self._has_text = True
+
+    def must_wait(self) -> bool:
+        """Whether the producer should call `wait` before it adds more."""
+        if self._events:
+            return len(self._events) >= _BACKLOG
+        return trio.current_time() < self._next_text_at
+
+    async def wait(self) -> None:
+        await (self._producer.park() if self._events else trio.sleep_until(self._next_text_at))
+
+    def close(self) -> None:
+        self.closed = True
+        self._writer.unpark()
+
+    async def take(self) -> bytes:
+        """Wait for events, and encode them. Gives nothing once the outbox is closed and empty."""
+        while not self._events and not self.closed:
+            await self._writer.park()
+        responses = _OPEN.get()
+        self._gap = min(responses * _GAP_PER_RESPONSE, _LONGEST_GAP) * (responses >= BUSY_RESPONSES)
+        if self._has_text and self._gap:
+            self._next_text_at = trio.current_time() + self._gap
+        events, self._events, self._has_text = self._events, [], False
+        if len(events) >= _BACKLOG:
+            self._producer.unpark_all()
+        return b"".join(map(_frame, events))
+
+
+def _frame(event: Json | _Text | bytes) -> bytes:
+    if isinstance(event, bytes):
+        return event
+    if isinstance(event, _Text):
+        event = {**event.event, event.field: "".join(event.pieces)}
+    return b"data: %b\n\n" % msgspec.json.encode(event)
 
 
 async def serve_events(
-    produce: Callable[[Emit], Awaitable[None]], receive: Receive, send: Send
+    produce: Callable[[], Awaitable[None]],
+    outbox: Outbox,
+    headers: Headers,
+    receive: Receive,
+    send: Send,
 ) -> None:
-    """Send what `produce` emits, until it returns or the client has gone or stalled."""
-    sender, receiver = trio.open_memory_channel[bytes](_BACKLOG)
-    writer = _Writer(receiver, send)
-
-    async def emit(events: Iterable[dict[str, Any]]) -> None:
-        for event in events:
-            frame = b"data: %b\n\n" % msgspec.json.encode(event)
-            try:
-                sender.send_nowait(frame)
-            except trio.WouldBlock:
-                await sender.send(frame)
+    """Send what `produce` adds to `outbox`, until it returns or the client has gone or stalled."""
+    writer = _Writer(outbox, send, [*_HEADERS, *headers])
 
     async def fill() -> None:
-        with sender:
-            await produce(emit)
+        await produce()
+        outbox.close()
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -52,34 +127,39 @@ async def serve_events(
         if not writer.ending:
             nursery.cancel_scope.cancel()
 
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(watch)
-        nursery.start_soon(fill)
-        await writer.run()
-        nursery.cancel_scope.cancel()
+    _OPEN.set(_OPEN.get() + 1)
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(watch)
+            nursery.start_soon(fill)
+            await writer.run()
+            nursery.cancel_scope.cancel()
+    finally:
+        _OPEN.set(_OPEN.get() - 1)
 
 
 @attrs.define
 class _Writer:
     """Sends from a task that the request can leave behind.
 
-    Hypercorn shields its writes, so one to a client that reads nothing would never end. When the
-    app returns, the server closes the connection, and that ends the write and its task.
+    Hypercorn shields its writes, so a write to a client that reads nothing would never end. When
+    the app returns, the server closes the connection, and that ends the write and its task.
     """
 
-    _frames: trio.MemoryReceiveChannel[bytes]
+    _outbox: Outbox
     _send: Send
+    _headers: Headers
     ending: bool = False
+    _sending: bool = False
+    _since: float = attrs.Factory(trio.current_time)  # when a send last began or ended
     _error: Exception | None = None
-    _scope: trio.CancelScope = attrs.Factory(trio.CancelScope)  # the writing task's
-    _patience: trio.CancelScope = attrs.Factory(trio.CancelScope)  # the request's
+    _scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
     _done: trio.Event = attrs.Factory(trio.Event)
 
     async def run(self) -> None:
         trio.lowlevel.spawn_system_task(self._work, context=contextvars.copy_context())
         try:
-            with self._patience:
-                await self._done.wait()
+            await self._supervise()
         finally:
             self._scope.cancel()
             # Shielded, so that a write which can be cancelled does not outlive its request.
@@ -88,38 +168,42 @@ class _Writer:
         if self._error is not None:
             raise self._error
 
+    async def _supervise(self) -> None:
+        """Both timers are kept here, so that a write does not have to set and clear any."""
+        while not self._done.is_set():
+            now = trio.current_time()
+            due = self._since + (SEND_TIMEOUT if self._sending else KEEP_ALIVE)
+            if now < due:
+                with trio.move_on_at(min(due, now + KEEP_ALIVE)):
+                    await self._done.wait()
+            elif self._sending:
+                return
+            else:
+                self._outbox.add(b": keep-alive\n\n")
+                self._since = now
+
     async def _work(self) -> None:
         try:
             with self._scope:
                 await self._write()
         except OSError:
-            pass  # how ASGI lets a server say that the client has gone
-        except Exception as error:  # one that left a system task would end the whole program
+            pass  # this is how ASGI lets a server say that the client has gone
+        except Exception as error:  # an error that left a system task would end the whole program
             self._error = error
         finally:
             self._done.set()
 
     async def _write(self) -> None:
-        await self._in_time("http.response.start", status=200, headers=list(_HEADERS))
-        while body := await self._next_frames():
+        await self._timed({"type": "http.response.start", "status": 200, "headers": self._headers})
+        while body := await self._outbox.take():
             for start in range(0, len(body), _PIECE_BYTES):
                 piece = body[start : start + _PIECE_BYTES]
-                await self._in_time("http.response.body", body=piece, more_body=True)
+                await self._timed({"type": "http.response.body", "body": piece, "more_body": True})
         self.ending = True
-        await self._in_time("http.response.body", body=b"", more_body=False)
+        await self._timed({"type": "http.response.body", "body": b"", "more_body": False})
 
-    async def _next_frames(self) -> bytes:
-        frames, first = self._frames, b": keep-alive\n\n"
-        try:
-            with trio.move_on_after(KEEP_ALIVE):
-                first = await frames.receive()
-        except trio.EndOfChannel:
-            return b""
-        waiting = [frames.receive_nowait() for _ in range(frames.statistics().current_buffer_used)]
-        return b"".join([first, *waiting])
-
-    async def _in_time(self, kind: str, **fields: Any) -> None:
+    async def _timed(self, message: Json) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
-        self._patience.deadline = trio.current_time() + SEND_TIMEOUT
-        await self._send({"type": kind, **fields})
-        self._patience.deadline = math.inf
+        self._sending, self._since = True, trio.current_time()
+        await self._send(message)
+        self._sending, self._since = False, trio.current_time()
