@@ -4,6 +4,7 @@ Each file is named for its format's version. Once a version is released, its fil
 """
 
 import contextlib
+import json
 import re
 import subprocess
 import tempfile
@@ -19,9 +20,12 @@ from trio_agent import (
     RetryPolicy,
     Review,
     ToolCall,
+    ToolContext,
+    ToolError,
     Usage,
     create_agent,
     define_tool,
+    tool,
 )
 from trio_agent._core import journal
 from trio_agent.stores import MemoryStore, _tables, open_store
@@ -84,7 +88,7 @@ class CancelsFirstStart:
 
 
 async def play(store):
-    """A conversation whose second run has every kind of entry, and waits for an approval."""
+    """A conversation whose second run has many kinds of entry, and waits for an approval."""
     usage = Usage(10, 2, cost=0.5)
     client = ScriptedClient(
         "Hello.",
@@ -103,20 +107,68 @@ async def play(store):
     with cancelling.scope:
         await AGENT.continue_run("two", client=client, store=cancelling, human_input="Pay, please")
     await AGENT.continue_run("two", **given)
-    await AGENT.continue_run("two", tool_outputs={"b": "signed"}, by="manager", **given)
-    return await AGENT.continue_run("two", **given)
+    run = await AGENT.continue_run("two", tool_outputs={"b": "signed"}, by="manager", **given)
+    return await AGENT.continue_run("two", approvals=[run.pause.reviews[0].id], **given)
+
+
+LONG_TEXT = "A long text, which a store keeps apart from its entry. " * 50
+
+
+@tool(undo=lambda input, result, context: None)
+async def hold():
+    return "held"
+
+
+@tool(durable=True)
+async def try_booking(context: ToolContext):
+    context.update_state(lambda state: [*state, "tried"])
+    await context.call(hold, {})
+    raise ToolError("sold out")
+
+
+@tool(durable=True)
+async def await_ticket(context: ToolContext):
+    return await context.wait_for("ticket")
+
+
+SIGN = define_tool(id="sign", execute=False)
+BOOKER = create_agent(id="booker", tools=[try_booking, SIGN, await_ticket], instructions=LONG_TEXT)
+FRONT = create_agent(id="front", handoffs=[BOOKER])
+
+
+async def play_durable(store):
+    """A fork that was shut down and has undone a call. It is due, since it has its delivery."""
+    client = ScriptedClient(ToolCall("a", "transfer_to_booker"), "Hello.", "Yes?")
+    given = {"client": client, "store": store, "conversation": "d"}
+    await FRONT.run("Hi", **given)
+    run = await FRONT.run(LONG_TEXT, state=[LONG_TEXT], keep_agent=True, **given)
+    run = await FRONT.fork(run, step=0, store=store)
+    with trio.move_on_after(0.5):
+        slow = ScriptedClient("Too late.", latency=60)
+        await FRONT.continue_run(run, client=slow, on_cancel="release")
+    client = ScriptedClient(*map(ToolCall, "bcd", ["try_booking", "sign", "await_ticket"]))
+    run = await FRONT.continue_run(run.id, client=client, store=store)
+    run = await FRONT.continue_run(run, client=client, tool_outputs={"c": "ok"}, human_input="Go")
+    await store.deliver(run.id, "ticket", {"seat": 7})
+    return run
 
 
 async def play_in(url):
     async with open_store(url) as store:
         await play(store)
+        await play_durable(store)
 
 
 def main():
     FOLDER.mkdir(exist_ok=True)
     version = f"{_tables.FORMAT}.{journal.FORMAT}"
-    run = trio.run(play, MemoryStore())
-    (FOLDER / f"run-{journal.FORMAT}.json").write_text(run.to_json() + "\n", "utf-8")
+    document = json.loads(trio.run(play, MemoryStore()).to_json(requests=True))
+    del document["stored"]  # so that it can be continued without that store
+    text = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
+    (FOLDER / f"run-{journal.FORMAT}.json").write_text(text + "\n", "utf-8")
+
+    text = trio.run(play_durable, MemoryStore()).to_json(requests=True)
+    (FOLDER / f"durable-{journal.FORMAT}.json").write_text(text + "\n", "utf-8")
 
     with tempfile.TemporaryDirectory() as folder:
         trio.run(play_in, url := f"sqlite:///{folder}/runs.db")

@@ -51,7 +51,7 @@ class Commit:
     claim: bool = False
     """Whether this commit takes the run over."""
     replaces: str | None = None
-    """An owner that is known to have ended, though the store has not heard of that."""
+    """An owner that has stopped, but could not save that. Its lease does not block the claim."""
     release: bool = False
     """Whether the lease lapses at once, which leaves a `running` run orphaned."""
     wake_at: float | None = None

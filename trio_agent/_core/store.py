@@ -1,4 +1,4 @@
-"""The seam between the engine and durable storage.
+"""The protocol between the engine and durable storage.
 
 A store keeps each run's journal as opaque entries, and decides who may append to it.
 """
@@ -155,7 +155,7 @@ class Store(Protocol):
     async def cancel(self, run_id: str, reason: str | None = None) -> None:
         """Cancel a run from any process.
 
-        An owner sees the request by its next renewal of the lease. A run that nobody holds is
+        The run's owner sees the request when it next renews its lease. A run that nobody holds is
         cancelled now, unless it has calls to undo: then it becomes due, and whoever continues it
         undoes them and saves it as `cancelled`.
 

@@ -1,4 +1,4 @@
-"""How a new run takes its place after the others of a stored conversation."""
+"""Adds a new run to the end of a stored conversation."""
 
 import contextlib
 from typing import Any
@@ -40,12 +40,12 @@ class Predecessors:
         return cls(store, conversation)
 
     def start(self, began: j.Began, keep_state: bool, keep_agent: bool) -> Record:
-        """The record of a run that follows on from these."""
+        """The record of the new run, with what it inherits."""
         last, history = self.conversation.last, self.conversation.history
         if last is not None and began.history:
             raise ValueError(
-                f"history= cannot be used with conversation {began.conversation!r}, which has its "
-                "history already"
+                f"history= cannot be used with conversation {began.conversation!r}, which already "
+                "has runs"
             )
         record = Record(began, history.messages, history.call_ids)
         for key, value in history.notes.items():

@@ -1,4 +1,4 @@
-"""From a URL to an open store."""
+"""Opens the store that a URL names."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -16,16 +16,22 @@ async def open_store(
     *,
     create: bool = True,
 ) -> AsyncIterator[Store]:
-    """Open the store at `url` for an `async with` block, creating its tables if need be.
+    """Open a SQLite or PostgreSQL store for an `async with` block.
 
-    `url` is `sqlite:///relative.db`, `sqlite:////absolute.db`, or a `postgresql://` URL as libpq
-    reads it. A run whose process dies can be continued after `lease` seconds. An operation that
-    takes over `timeout` seconds raises `StoreError`. With `create=False`, so does a database that
-    holds no store yet, which is left untouched.
-
-    Raises `ValueError` for a bad argument, `ImportError` without the `postgres` extra, and
-    `StoreError` if the database cannot be opened or has a newer format. Leaving the block closes
+    This creates the store's tables, or migrates those of an older release. Leaving the block closes
     the store, even under cancellation, and waits at most two seconds for a database that hangs.
+
+    Args:
+        url: `sqlite:///relative.db`, `sqlite:////absolute.db`, or a `postgresql://` URL as libpq
+            reads it.
+        lease: Seconds after its last commit at which a run counts as orphaned.
+        timeout: Seconds that one operation may take before it raises `StoreError`.
+        create: With `False`, a database that holds no store is refused and left untouched.
+
+    Raises:
+        ValueError: An argument is not valid.
+        ImportError: The URL is PostgreSQL's, and the `postgres` extra is not installed.
+        StoreError: The database cannot be opened, or has a newer format.
     """
     check_finite_seconds("lease", lease)
     check_finite_seconds("timeout", timeout)

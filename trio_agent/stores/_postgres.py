@@ -74,14 +74,14 @@ _SETUP_LOCK = int.from_bytes(b"trioagnt")
 _RECONNECT_EVERY = 0.5
 _LOCK_TIMEOUT = "lock_timeout = 250"  # ms; then the store tries again, without cancelled commits
 
-# A batch is one call to a function: one round trip, and a client that freezes holds no lock. The
-# runs are locked first, in one order, so that each later statement sees them as they will stay.
-# Its plans are made once, maybe while the tables are empty. They stay right as the tables grow
-# because they must use the indexes and, taking one commit at a time, have no join order to choose.
+# A batch is one call to a function. That takes one round trip, and a client that freezes holds no
+# lock. The function locks the runs first, in a fixed order, so they cannot change while it works.
+# Its query plans are made once, possibly while the tables are empty. They stay fast as the tables
+# grow, because they are forced to use indexes and handle one commit at a time.
 #
-# It counts on no setting of the session, which a pooler may share with other programs. So a new
-# run rewrites the row of the one before it: at a stricter isolation level, a rival whose snapshot
-# lacks the new run then fails, and is tried again.
+# It relies on no session setting, since a pooler may share the session with other programs. That
+# includes the isolation level. So a new run in a conversation also updates the previous run's row:
+# a competing transaction whose snapshot lacks the new run then fails, and is retried.
 _ARGUMENTS = {"commits": "jsonb", "entries": "bytea", "lease": "float8", "stamp": "bigint"}
 _SQL = Statements(_DIALECT, f"(SELECT {', '.join(f'_one.{name}' for name in COMMIT_FIELDS)})")
 _DEFINITION = _PARAMETER.sub(
@@ -114,7 +114,7 @@ _CALL = f"SELECT {_FUNCTION}({', '.join(f'CAST(:{n} AS {k})' for n, k in _ARGUME
 
 # Both are keyed by SQLSTATE, or the start of one. 23503 means that a blob or a run was deleted
 # just as a row came to refer to it, which the next attempt will see.
-_PASSING = ("08", "23503", "40", "55P03", "57", "25006", "53300")
+_TRANSIENT = ("08", "23503", "40", "55P03", "57", "25006", "53300")
 _ADVICE = {
     "53100": "free some disk space on the server, then try again",
     "42501": "grant this role the trio_agent tables. Only their owner can create or migrate them",
@@ -146,13 +146,13 @@ class Postgres:
             configure=self._configure,
             min_size=1,
             max_size=READERS + 1,
-            # The pool's own waits double without end, which would outlast a restart.
+            # The pool's own backoff has no limit, so it would reconnect late after a restart.
             reconnect_timeout=0,
             open=False,
         )
 
     def _configure(self, connection: psycopg.Connection[Any]) -> None:
-        # A pooler makes up the process id that it gives a client. Its sessions are not ours to set.
+        # A pooler reports a made-up process id. It shares sessions, so we set nothing in them.
         [(pid,)] = connection.execute("SELECT pg_backend_pid()")
         if pid == connection.info.backend_pid:
             connection.execute(
@@ -212,8 +212,8 @@ def _create_what_is_missing(connection: psycopg.Connection[Any], may_create: boo
         version = check_format(found, "this PostgreSQL database")
     elif not may_create:
         raise no_store("this PostgreSQL database")
-    if statements := migration(_DIALECT, version):
-        connection.execute("; ".join(statements))
+    for statement in migration(_DIALECT, version):
+        connection.execute(statement)
     if not function:
         connection.execute(f"CREATE FUNCTION {_FUNCTION}{_DEFINITION}")
 
@@ -250,7 +250,7 @@ def _translated() -> Iterator[None]:
         yield
     except psycopg.Error as error:
         state = error.sqlstate or ""
-        if state.startswith(_PASSING) or (not state and type(error) is psycopg.OperationalError):
+        if state.startswith(_TRANSIENT) or (not state and type(error) is psycopg.OperationalError):
             raise Unavailable(
                 f"PostgreSQL is not available ({_reason(error)}): check that the server is up, "
                 "and that no other transaction locks the trio_agent tables, then try again"

@@ -1,4 +1,4 @@
-"""What all the stores agree on: valid arguments, equal metadata, and the words for a conflict."""
+"""What the built-in stores share: argument checks, metadata matching and error messages."""
 
 import hashlib
 import json
@@ -30,7 +30,7 @@ def check_status(status: str) -> RunStatus:
 
 
 def labels(metadata: Mapping[str, Any] | None) -> set[str]:
-    """A short digest for each key and its value, the same wherever those are equal as JSON."""
+    """A short digest of each key with its value. Values that are equal as JSON give the same."""
     if metadata is None:
         return set()
     if not isinstance(metadata, Mapping):
@@ -72,13 +72,13 @@ def conflict(commit: Commit) -> RunConflictError:
         if commit.conversation is not None:
             why += (
                 f", or another run is at work in conversation {commit.conversation!r} or has just "
-                "added to it: try again when that one has ended"
+                "added to it: try again when that run has ended"
             )
     elif commit.claim:
         why = (
             "cannot be continued: someone else is running it or has changed it, its conversation "
-            "has gone on without it, or it was deleted. Load it again to see where it stands"
+            "has a later run, or it was deleted. Load it again to see its status"
         )
     else:
-        why = "is no longer ours to write: its lease lapsed, or it was taken over or deleted"
+        why = "cannot be saved: its lease lapsed, another process took it over, or it was deleted"
     return RunConflictError(f"run {commit.run_id!r} {why}")

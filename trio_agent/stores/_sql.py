@@ -26,7 +26,7 @@ _BATCH_COMMITS = 1000
 _BATCH_BYTES = 8 << 20
 _PAGE = 1000  # rows that one query of `list` fetches, so that none takes long
 _RETRY_PAUSE = 0.005
-_CLOSE_PATIENCE = 2.0
+_CLOSE_TIMEOUT = 2.0
 
 _IS_OVER = f"""(coalesce(r.is_over = 1, r.status IN ('completed', 'cancelled'))
     OR {HAS_LATER_RUN})"""
@@ -43,7 +43,7 @@ _REQUEST_IS_OURS = "r.cancel_request = :request"
 
 
 class Unavailable(Exception):
-    """The database is locked or out of reach, which may pass. The message is for the user."""
+    """The database is locked or unreachable, so a retry may work. The message is for the user."""
 
 
 class Database(Protocol):
@@ -85,9 +85,9 @@ class SqlStore(Store):
 
         self._writer.close()
         self._readers.close()
-        # Shielded so that a cancelled program still lets go of its files and connections. If the
+        # Shielded so that a cancelled program still closes its files and connections. If the
         # database hangs, the thread is left to do that later.
-        with current_sources().real_work(), trio.move_on_after(_CLOSE_PATIENCE, shield=True):
+        with current_sources().real_work(), trio.move_on_after(_CLOSE_TIMEOUT, shield=True):
             await trio.to_thread.run_sync(
                 close, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
             )
@@ -108,11 +108,11 @@ class SqlStore(Store):
             for job in jobs:
                 job.result = job.request.id not in refused
 
-        _persist(attempt, jobs)
+        _retry(attempt, jobs)
 
     async def _query(self, statement: str, **parameters: Any) -> builtins.list[Any]:
         def query() -> list[Any]:
-            # A cancelled commit may yet be applied. Whoever asks about its run must learn which.
+            # A cancelled commit may still be applied, so a query about its run waits for it.
             if any(
                 job.abandoned and job.request.id == parameters.get("id") for job in self._writing
             ):
@@ -263,7 +263,7 @@ def _new_stamp() -> int:
 
 
 def _count_batch(waiting: Sequence[Job]) -> int:
-    """How many commits go in the next batch, which is bounded and has each run once."""
+    """How many commits go in the next batch. It has a size limit, and one commit for each run."""
     runs: set[str] = set()
     size = 0
     for job in itertools.islice(waiting, _BATCH_COMMITS):
@@ -278,21 +278,21 @@ def _call(jobs: list[Job]) -> None:
     def attempt(jobs: list[Job]) -> None:
         jobs[0].result = jobs[0].request()
 
-    _persist(attempt, jobs)
+    _retry(attempt, jobs)
 
 
-def _persist(attempt: Callable[[list[Job]], None], jobs: list[Job]) -> None:
-    """Try while the database is unavailable, for those jobs that someone still waits for."""
+def _retry(attempt: Callable[[list[Job]], None], jobs: list[Job]) -> None:
+    """Retry while the database is unavailable, for the jobs that a task still waits for."""
     while jobs := [job for job in jobs if not job.abandoned and job.error is None]:
         try:
             attempt(jobs)
             return
         except (Unavailable, StoreError) as error:
-            lasting, now = isinstance(error, StoreError), time.monotonic()
+            is_permanent, now = isinstance(error, StoreError), time.monotonic()
             for job in jobs:
-                job.setback = str(error)
-                if lasting or job.give_up_at <= now:
-                    job.error = StoreError(job.setback)
+                job.last_failure = str(error)
+                if is_permanent or job.give_up_at <= now:
+                    job.error = StoreError(job.last_failure)
             finish([job for job in jobs if job.error])
             time.sleep(_RETRY_PAUSE)
 

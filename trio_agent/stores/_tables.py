@@ -212,9 +212,9 @@ def batch_table(dialect: Dialect) -> str:
 class Statements:
     """The statements that apply `commits`, a table of `COMMIT_FIELDS`, to be run in this order.
 
-    `append` and `create` change one row for each commit that they allow; of the others, `refused`
-    gives those that no earlier attempt applied. Nobody else may write those runs meanwhile, or the
-    runs that they come after.
+    `append` and `create` change one row for each commit that they allow. `refused` selects the
+    other commits, except those that an earlier attempt applied. The caller must lock the runs, and
+    the runs that they follow in a conversation.
     """
 
     def __init__(self, dialect: Dialect, commits: str) -> None:

@@ -1,4 +1,4 @@
-"""A store's own threads, which stuck tools cannot starve, and how a task waits for them."""
+"""A store's worker threads. They are not Trio's, so tools that block cannot starve the store."""
 
 import collections
 import contextlib
@@ -21,13 +21,13 @@ class Job:
     token: trio.lowlevel.TrioToken = attrs.Factory(trio.lowlevel.current_trio_token)
     done: trio.Event = attrs.Factory(trio.Event)
     abandoned: bool = False
-    setback: str | None = None  # why the latest attempt failed
+    last_failure: str | None = None
     result: Any = None
     error: Exception | None = None
 
 
 class Workers:
-    """Threads that take jobs in order, as many at a time as `count_next` says, and `work` on them.
+    """Threads that pass jobs to `work` in order, in batches whose size `count_next` chooses.
 
     They are daemons: a database that hangs must not stop the process from ending.
     """
@@ -58,8 +58,8 @@ class Workers:
         with self._changed:
             if self._closed:
                 raise StoreError(
-                    "the store is closed: use it inside its `async with` block, and continue "
-                    "its runs with store= an open one"
+                    "the store is closed: use it inside its `async with` block. To continue one "
+                    "of its runs, pass an open store as store="
                 )
             self._waiting.append(job)
             self._changed.notify()
@@ -70,7 +70,7 @@ class Workers:
             job.abandoned = True
         if not job.done.is_set():
             raise StoreError(
-                job.setback
+                job.last_failure
                 or f"the database did not answer within the store's timeout of {seconds:g} s: "
                 "check that it is up and not overloaded, then try again"
             )
@@ -79,7 +79,7 @@ class Workers:
         return job.result
 
     def close(self) -> None:
-        """Take no more jobs. The threads end once they have done those that they have."""
+        """Accept no more jobs. The threads end once the queue is empty."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
