@@ -10,8 +10,7 @@ import trio
 
 from trio_agent import AgentError, RunConflictError, RunEndedEvent
 from trio_agent.testing import ScriptedClient, run_seeded
-from trio_agent.testing._internals import drop_shields
-from trio_agent.testing.sweep import _tree
+from trio_agent.testing._killing import task_tree
 
 from . import guarantees
 from .actors import AGENT, Boom, Start
@@ -176,7 +175,7 @@ class World:
             await trio.sleep(80_000)
             self.expect(False, "1: the run hung")
             scope.cancel()
-            for each in _tree(task):
+            for each in task_tree(task):
                 drop_shields(each)
 
         async def main():
@@ -234,3 +233,11 @@ class World:
             await self.execute(**self.decide([2]))
             self.check()
         raise AssertionError(f"8: the run cannot be finished: {self.run}, {self.run.error}")
+
+
+def drop_shields(task):
+    """Let a cancellation reach the task through all of its shields."""
+    status = task._cancel_status
+    while status is not None:
+        status._scope.shield = False
+        status = status.parent

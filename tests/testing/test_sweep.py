@@ -258,3 +258,41 @@ async def test_a_tool_called_alone_fails_as_it_would_in_a_run():
         await call_tool(divide, {"by": 0}, deps=1, state=0)
     with pytest.raises(ValueError, match="paused"):
         await call_tool(define_tool(id="manual", execute=False))
+
+
+@tool(require_approval=True, undo=lambda input, result, context: context.deps.clear())
+async def hold(context: ToolContext):
+    context.deps.append("seat")
+
+
+@tool(durable=True)
+async def book(context: ToolContext):
+    await context.call(hold)
+    await context.sleep(86_400)
+    try:
+        ticket = await context.wait_for("ticket", timeout=60)
+    except trio.TooSlowError:
+        ticket = "late"
+    context.deps.append(ticket)
+    return trio.current_time()
+
+
+@pytest.mark.parametrize(
+    ("deliveries", "ticket", "time"), [({"ticket": 7}, 7, 0), ({}, "late", 60)]
+)
+async def test_a_durable_tool_called_alone_is_approved_and_waited_for(
+    deliveries, ticket, time, virtual_clock
+):
+    called = await call_tool(book, deps=(held := []), deliveries=deliveries)
+    assert (called.result, held) == (pytest.approx(86_400 + time), ["seat", ticket])
+
+
+def test_a_durable_tool_that_is_cancelled_while_paused_is_undone():
+    held, endings = [], set()
+
+    def check():
+        endings.add(tuple(held))
+        held.clear()
+
+    sweep_tool(book, deps=held, check=check, deliveries={"ticket": 7}, seeds=[0])
+    assert endings == {(), ("seat", 7)}

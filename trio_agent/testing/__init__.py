@@ -2,11 +2,15 @@
 
 from typing import TYPE_CHECKING
 
+from ._leaks import LeakKind as LeakKind
 from .calling import CalledTool as CalledTool, call_tool as call_tool, sweep_tool as sweep_tool
 from .clock import real_time as real_time, run_seeded as run_seeded, seeded_clock as seeded_clock
+from .crashes import sweep_crashes as sweep_crashes
+from .fuzzing import fuzz_tool as fuzz_tool
 from .recording import RecordingClient as RecordingClient, ReplayClient as ReplayClient
+from .replays import replay as replay
 from .scripted import Reasoning as Reasoning, ScriptedClient as ScriptedClient, Streamed as Streamed
-from .sweep import sweep_cancellation as sweep_cancellation
+from .sweep import SweepWarning as SweepWarning, sweep_cancellation as sweep_cancellation
 
 if TYPE_CHECKING:
     from .conformance import check_store as check_store

@@ -1,4 +1,4 @@
-"""What providers demand of a history, checked apart from the code that makes histories."""
+"""Validates a history as providers do, independently of the code that builds histories."""
 
 from collections.abc import Sequence
 
@@ -8,14 +8,14 @@ from .._core.messages import Message
 
 
 class HistoryChecker:
-    """Checks only what a history adds to an earlier one, so a long run costs no more per turn."""
+    """Checks only the messages that are new, so each turn of a long run costs the same."""
 
     def __init__(self) -> None:
         # Histories that passed and their call ids, by the identity of their last message.
         self._passed: dict[int, tuple[Sequence[Message], set[str]]] = {}
 
     def check(self, messages: Sequence[Message]) -> None:
-        """Raises the `ModelError` that a provider would."""
+        """Raise `ModelError` if a provider would refuse `messages`."""
         messages = tuple(messages)
         start, ids = self._known_part(messages)
         unanswered: dict[str | None, None] = {}

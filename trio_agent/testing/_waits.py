@@ -1,28 +1,39 @@
-"""Telling when a `trio.run` waits for something outside itself, which takes real time."""
+"""Detects when a `trio.run` waits for something outside itself, which takes real time.
+
+A waiting task is recognized by the public function of Trio's that it is suspended in. That
+function's first argument is read by position, because its name differs between platforms.
+"""
 
 import contextlib
 import inspect
 import socket
 from collections.abc import Callable, Hashable
+from types import FrameType
 from typing import Any
 
 import trio
 from trio.lowlevel import Task
 
-from ._internals import ACCEPT, WAIT_FOR_WAKE_UP
+from ..integrations.asyncio import call_asyncio
+from ._places import may_await, owner_of
 
-_FOR_WORK = [inspect.unwrap(fn).__code__ for fn in (trio.to_thread.run_sync, trio.Process.wait)]
-_FOR_IO = [fn.__code__ for fn in (trio.lowlevel.wait_readable, trio.lowlevel.wait_writable)]
+_FOR_WORK = [
+    inspect.unwrap(fn) for fn in (trio.to_thread.run_sync, trio.Process.wait, call_asyncio)
+]
+_FOR_IO = [trio.lowlevel.wait_readable, trio.lowlevel.wait_writable]
+_WAITS_FOR_WORK = {id(fn.__code__) for fn in _FOR_WORK}
+_WAITS_FOR_IO = {id(fn.__code__) for fn in _FOR_IO}
+_NAMES = {"accept", *(fn.__name__ for fn in (*_FOR_WORK, *_FOR_IO))}
 
-# The two ends of what a task waits on. It is inside the run if the run listens at either.
+# The two ends of a connection. The wait is inside the run if the run listens at either end.
 Ends = tuple[Hashable, ...]
 _OUTSIDE: Ends = ()
 
 
 class OutsideWaits(trio.abc.Instrument):
-    """Calls `count(+1)` as the run begins to wait for the outside, and `count(-1)` as it stops.
+    """Calls `count(+1)` when the run begins to wait for the outside, and `count(-1)` when it stops.
 
-    That is a wait for a thread, a process, a pipe, or a connection to a server elsewhere.
+    The outside is a thread, a process, a pipe, an asyncio task, or a server that is not in the run.
     """
 
     def __init__(self, count: Callable[[int], None]) -> None:
@@ -42,50 +53,67 @@ class OutsideWaits(trio.abc.Instrument):
         self._runnable.discard(task)
 
     def after_task_step(self, task: Task) -> None:
-        if getattr(task.coro, "cr_frame", None) is not None:  # it has not ended
+        if may_await(task.coro, _NAMES) and getattr(task.coro, "cr_frame", None) is not None:
             self._look_at(task)
-        self._update()
+        if self._waits or self._waiting or self._threads.borrowed_tokens:
+            self._update()
 
     def _update(self) -> None:
-        # The limiter also shows threads that were abandoned, for which no task waits.
+        # The limiter also shows abandoned threads, which no task is waiting for.
         has_threads = bool(self._threads.borrowed_tokens)
-        waiting = has_threads or any(map(self._counts, self._waits.values()))
+        waiting = has_threads or any(map(self._is_outside, self._waits.values()))
         if waiting != self._waiting:
             self._waiting = waiting
             self._count(+1 if waiting else -1)
 
-    def _counts(self, ends: Ends) -> bool:
+    def _is_outside(self, ends: Ends) -> bool:
         if ends is _OUTSIDE:
             return True
-        # While a task can run, it may be the server, on its way to its first `accept`.
+        # A runnable task may be the server, on its way to its first `accept`.
         return (self._waiting or not self._runnable) and self._listening.isdisjoint(ends)
 
     def _look_at(self, task: Task) -> None:
         ends = None
         for frame, _ in task.iter_await_frames():
             code = frame.f_code
-            if code in _FOR_WORK:
+            if id(code) in _WAITS_FOR_WORK:
                 ends = _OUTSIDE
-            elif code in _FOR_IO and ends is None:
-                ends = _ends(frame.f_locals["fd"])
-            elif code.co_qualname == WAIT_FOR_WAKE_UP:
-                return
-            elif code.co_qualname == ACCEPT:
-                with contextlib.suppress(OSError):  # it has been closed
-                    self._listening.add(_name(frame.f_locals["self"].getsockname()))
+            elif id(code) in _WAITS_FOR_IO and ends is None and not _is_trios_own(task):
+                ends = _ends(_first_argument(frame))
+            elif code.co_name == "accept" and self._note_listener(_first_argument(frame)):
                 return
         if ends is not None and self._listening.isdisjoint(ends):
             self._waits[task] = ends
+
+    def _note_listener(self, listener: object) -> bool:
+        if not isinstance(listener, trio.socket.SocketType):
+            return False
+        with contextlib.suppress(OSError):  # it has been closed
+            self._listening.add(_name(listener.getsockname()))
+        return True
+
+
+def _first_argument(frame: FrameType) -> Any:
+    names = frame.f_code.co_varnames
+    return frame.f_locals.get(names[0]) if names else None
+
+
+def _is_trios_own(task: Task) -> bool:
+    """Trio has a system task that always waits for a wake-up, which on Windows comes over TCP."""
+    parent = task.parent_nursery and task.parent_nursery.parent_task
+    return parent is trio.lowlevel.current_root_task() and all(
+        owner_of(frame) == "trio" for frame, _ in task.iter_await_frames()
+    )
 
 
 def _ends(file: Any) -> Ends | None:
     try:
         view = socket.socket(fileno=file if isinstance(file, int) else file.fileno())
-    except OSError:  # a pipe
+    except (OSError, AttributeError):  # a pipe, or something else that is not a socket
         return _OUTSIDE
     try:
         ends = _name(view.getsockname()), _name(view.getpeername())
-    except OSError:  # it is still connecting, or it is a server of datagrams
+    except OSError:  # it is still connecting, or it serves datagrams
         return _OUTSIDE if view.type == socket.SOCK_STREAM else None
     finally:
         view.detach()
@@ -93,6 +121,6 @@ def _ends(file: Any) -> Ends | None:
 
 
 def _name(address: Any) -> Hashable:
-    """A port, since a listener's host may be a wildcard; or the path of a Unix socket."""
+    """The port, since a listener's host may be a wildcard, or the path of a Unix socket."""
     name: Hashable = address[1] if isinstance(address, tuple) else address
     return name

@@ -1,4 +1,4 @@
-"""A real client's requests and replies as a file, and a client that plays the file back.
+"""Records a real client's requests and replies in a file, and plays that file back.
 
 Recording is done at the `ModelClient` seam, where there are no headers. An exchange that `follows`
 an earlier one holds only its new messages and changed settings, so the file grows with the run.
@@ -19,14 +19,11 @@ from .._core.errors import ContextWindowError, ModelError
 from .._core.jsontext import dumps, encode, loads, shorten
 from .._core.messages import Message, ToolCall
 from .._core.model import ModelClient, ModelRequest, ModelResponse, Sink
-from .scripted import Piece, Reasoning, play
 
-_SETTINGS = [
-    field.name
-    for field in attrs.fields(ModelRequest)
-    if field.name not in ("messages", "tools", "on_tool_call", "on_tool_arguments", "client")
-]
-_SHORTEST_KEY = 8  # less is a stand-in such as "none", and would be found all over the place
+# `extra_body` may hold credentials, so it is neither recorded nor compared.
+_NOT_SETTINGS = ("messages", "tools", "extra_body", "client", "on_tool_call", "on_tool_arguments")
+_SETTINGS = [field.name for field in attrs.fields(ModelRequest) if field.name not in _NOT_SETTINGS]
+_SHORTEST_KEY = 8  # a shorter one is a placeholder such as "none", which ordinary text contains
 
 
 class _Failure(msgspec.Struct, omit_defaults=True):
@@ -45,7 +42,7 @@ class _Exchange(msgspec.Struct, omit_defaults=True, kw_only=True):
     follows: int | None = None
     settings: dict[str, Any] = {}
     messages: list[Any]
-    stream: list[tuple[Literal["text", "reasoning", "call"], Any]] = []
+    stream: list[tuple[Literal["text", "reasoning", "arguments", "call"], Any]] = []
     response: ModelResponse | None = None
     error: _Failure | None = None
 
@@ -105,9 +102,9 @@ class _Redactor:
 
     def _message(self, message: Message) -> Any:
         if id(message) not in self._messages:
-            # The provider's own parts are in the reply that brought them.
+            # `native` is recorded with the reply, and the rest is not sent to the model.
             parts = self.clean(message) | dict.fromkeys(
-                ("native", "id", "created_at", "from_library", "pinned")
+                ("native", "id", "created_at", "from_library", "pinned", "unanswered")
             )
             self._messages[id(message)] = message, {k: part for k, part in parts.items() if part}
         return self._messages[id(message)][1]
@@ -116,8 +113,11 @@ class _Redactor:
 class RecordingClient:
     """Passes requests on to `client`. Use it in a `with` block, whose end writes `path`.
 
-    The values of environment variables named `*_API_KEY` or `*_AUTH_TOKEN`, and any `secrets`,
-    are redacted wherever they appear. A block that made no request leaves the file alone.
+    Args:
+        client: The real client.
+        path: The file to write. A block that makes no request leaves it alone.
+        secrets: Texts to redact wherever they appear. The values of environment variables named
+            `*_API_KEY` or `*_AUTH_TOKEN` are always redacted.
     """
 
     def __init__(
@@ -144,13 +144,24 @@ class RecordingClient:
             self._path.write_text(_readable(document) + "\n", encoding="utf-8")
 
     async def generate(self, request: ModelRequest, sink: Sink | None = None) -> ModelResponse:
-        """Ask the real client, and keep its reply, its `ModelError`, or that it was cancelled."""
+        """Ask the real client, and record its reply, its error, or the request's cancellation.
+
+        Args:
+            request: What to ask.
+            sink: Gets the reply's pieces, if the request is streamed.
+
+        Raises:
+            ModelError: The real client raised it.
+            RuntimeError: This client is not inside its `with` block.
+        """
         if not self._open:
             raise RuntimeError("use RecordingClient in a `with` block, or nothing would be written")
         exchange = self._begin(self._redactor.asked(request))
         tap = None if sink is None else _Tap(exchange, request, sink)
         if tap and request.on_tool_call:
             request = attrs.evolve(request, on_tool_call=tap.call)
+        if tap and request.on_tool_arguments:
+            request = attrs.evolve(request, on_tool_arguments=tap.arguments)
         try:
             exchange.response = await self._client.generate(request, tap)
         except ModelError as error:
@@ -182,10 +193,16 @@ class RecordingClient:
             whole = "".join(delta for each, delta in stream if each == kind)
             if self._redactor.clean(whole) != whole:
                 stream = [(kind, whole), *(piece for piece in stream if piece[0] != kind)]
+        arguments: dict[str, str] = {}
+        for call_id, _name, delta in (value for kind, value in stream if kind == "arguments"):
+            arguments[call_id] = arguments.get(call_id, "") + delta
+        if self._redactor.clean(arguments) != arguments:  # the reply has them whole, and redacted
+            stream = [piece for piece in stream if piece[0] != "arguments"]
         return stream
 
 
-_NOTHING = _Asked({**dict.fromkeys(_SETTINGS), "tools": []}, [])
+# A setting that a recording does not mention has its default, even if it is newer than the file.
+_NOTHING = _Redactor(()).asked(ModelRequest())
 
 
 @attrs.frozen
@@ -202,6 +219,11 @@ class _Tap:
         self._exchange.stream.append(("reasoning", delta))
         self._sink.reasoning(delta)
 
+    def arguments(self, call_id: str, name: str, delta: str) -> None:
+        assert self._request.on_tool_arguments is not None
+        self._exchange.stream.append(("arguments", [call_id, name, delta]))
+        self._request.on_tool_arguments(call_id, name, delta)
+
     def call(self, call: ToolCall) -> None:
         assert self._request.on_tool_call is not None
         self._exchange.stream.append(("call", attrs.asdict(call)))
@@ -211,8 +233,15 @@ class _Tap:
 class ReplayClient:
     """Answers from the file that a `RecordingClient` wrote, with no network and no delay.
 
-    Each recorded exchange is used once, by an equal request, in whatever order those come.
-    Raises `OSError` if the file cannot be read, and `ValueError` if it is not a recording.
+    Each recorded exchange answers one equal request. The requests may come in any order.
+
+    Args:
+        path: The recording.
+        secrets: The `secrets` that it was recorded with.
+
+    Raises:
+        OSError: The file cannot be read.
+        ValueError: It is not a recording.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, secrets: Iterable[str] = ()) -> None:
@@ -234,13 +263,20 @@ class ReplayClient:
         return len(self._unused)
 
     async def generate(self, request: ModelRequest, sink: Sink | None = None) -> ModelResponse:
-        """Give the recorded reply or error; a request that was cancelled waits to be again.
+        """Give the recorded reply. If the recorded request was cancelled, wait to be cancelled.
 
-        Raises `AssertionError`, with the difference, if no recorded request is equal.
+        Args:
+            request: What is asked.
+            sink: Gets the recorded pieces, if the request is streamed.
+
+        Raises:
+            ModelError: The recorded request failed.
+            AssertionError: No recorded request is equal. The message shows the difference.
         """
         await trio.lowlevel.checkpoint()
         exchange = self._take(self._redactor.asked(request))
-        await play([_piece(kind, value) for kind, value in exchange.stream], request, sink)
+        if sink is not None:
+            _play(exchange, request, sink)
         if exchange.error is not None:
             fields = msgspec.structs.asdict(exchange.error)
             raise (ContextWindowError if fields.pop("context_window") else ModelError)(**fields)
@@ -259,11 +295,19 @@ class ReplayClient:
                 nearest.lines(), asked.lines(), "recorded", "requested", lineterm=""
             )
             problem = f"the request differs from the one in {self._path}:\n" + "\n".join(lines)
-        raise AssertionError(f"{shorten(problem, 10_000)}\nIf the change is meant, record again.")
+        raise AssertionError(f"{shorten(problem, 10_000)}\nIf that is intended, record again.")
 
 
-def _piece(kind: str, value: Any) -> Piece:
-    return ToolCall(**value) if kind == "call" else value if kind == "text" else Reasoning(value)
+def _play(exchange: _Exchange, request: ModelRequest, sink: Sink) -> None:
+    for kind, value in exchange.stream:
+        if kind == "text":
+            sink.text(value)
+        elif kind == "reasoning":
+            sink.reasoning(value)
+        elif kind == "arguments" and request.on_tool_arguments is not None:
+            request.on_tool_arguments(*value)
+        elif kind == "call" and request.on_tool_call is not None:
+            request.on_tool_call(ToolCall(**value))
 
 
 def _distance(one: _Asked, other: _Asked) -> int:

@@ -13,12 +13,15 @@ from .._core.model import NO_USAGE, ModelRequest, ModelResponse, Sink, Usage
 from .._tools.checks import check_seconds, check_type
 from ._histories import HistoryChecker
 
+_ARGUMENT_CHARS = 16  # the size of each streamed piece of a call's arguments
+
 
 @attrs.frozen
 class Reasoning:
     """A piece of the model's reasoning, in a `Streamed` reply."""
 
     delta: str
+    """The text."""
 
 
 Piece = str | Reasoning | ToolCall | float | BaseException
@@ -27,8 +30,12 @@ Piece = str | Reasoning | ToolCall | float | BaseException
 class Streamed:
     """A reply that arrives piece by piece.
 
-    A piece is text, `Reasoning`, a `ToolCall`, seconds to wait, or an exception to fail with.
-    A request that is not streamed takes as long and ends alike, but sees no deltas.
+    A request that is not streamed takes as long and ends in the same way, but sees no deltas.
+
+    Args:
+        *pieces: Each is text, `Reasoning`, a `ToolCall`, seconds to wait, or an exception to raise.
+        usage: What the reply costs.
+        finish_reason: By default, `tool_calls` if there are calls, and otherwise `stop`.
     """
 
     def __init__(
@@ -53,25 +60,35 @@ Reply = Said | Callable[[ModelRequest], Said | Awaitable[Said]]
 
 
 class ScriptedClient:
-    """A `ModelClient` that gives each of `replies` in turn, and keeps the `requests`.
+    """A `ModelClient` that gives each of `replies` in turn.
 
-    A reply is a text, calls, a `ModelResponse`, `Streamed` pieces, an exception or its class to
-    raise, or `fn(request)`, plain or async, giving one of those. Each begins after `latency`
-    seconds. With `repeat=True` the last one is given for ever.
+    Args:
+        *replies: Each is text, calls, a `ModelResponse`, `Streamed`, or an exception (or its
+            class) to raise. It can also be `fn(request)`, plain or async, that returns one of them.
+        repeat: With `True`, the last reply answers every later request too.
+        latency: Seconds before each reply begins.
     """
+
+    requests: list[ModelRequest]
+    """Every request so far, in order."""
 
     def __init__(self, *replies: Reply, repeat: bool = False, latency: float = 0) -> None:
         self._replies = [reply if _is_function(reply) else _checked(reply) for reply in replies]
         self._repeat = repeat
         self._latency = check_seconds("latency", latency, zero=True)
         self._histories = HistoryChecker()
-        self.requests: list[ModelRequest] = []
+        self.requests = []
 
     async def generate(self, request: ModelRequest, sink: Sink | None = None) -> ModelResponse:
         """Give the next reply, which is used up even if the request is cancelled.
 
-        Raises `ModelError` for a history that a provider would refuse, and `AssertionError` if
-        the script has run out.
+        Args:
+            request: What is asked.
+            sink: Gets the reply's pieces, if the request is streamed.
+
+        Raises:
+            ModelError: A provider would refuse the request's history.
+            AssertionError: The script has run out.
         """
         number, count = len(self.requests), len(self._replies)
         self.requests.append(request)
@@ -84,16 +101,16 @@ class ScriptedClient:
             said = said(request)
             said = _checked(await said if inspect.isawaitable(said) else said)
         if isinstance(said, Streamed):
-            await play(said.pieces, request, sink)
+            await _play(said.pieces, request, sink)
             return said.response
         assert isinstance(said, ModelResponse)
         if sink is not None:
-            await play([Reasoning(said.reasoning), said.text, *said.tool_calls], request, sink)
+            await _play([Reasoning(said.reasoning), said.text, *said.tool_calls], request, sink)
         return said
 
 
-async def play(pieces: Iterable[Piece], request: ModelRequest, sink: Sink | None) -> None:
-    """Do with each piece what a client does as it arrives."""
+async def _play(pieces: Iterable[Piece], request: ModelRequest, sink: Sink | None) -> None:
+    """Deliver each piece as a streaming client would."""
     for piece in pieces:
         match piece:
             case BaseException():
@@ -104,8 +121,17 @@ async def play(pieces: Iterable[Piece], request: ModelRequest, sink: Sink | None
                 sink.text(piece)
             case Reasoning(delta) if sink is not None and delta:
                 sink.reasoning(delta)
-            case ToolCall() if sink is not None and request.on_tool_call is not None:
-                request.on_tool_call(piece)
+            case ToolCall() if sink is not None:
+                _stream_call(piece, request)
+
+
+def _stream_call(call: ToolCall, request: ModelRequest) -> None:
+    if request.on_tool_arguments is not None:
+        for start in range(0, len(call.arguments), _ARGUMENT_CHARS):
+            delta = call.arguments[start : start + _ARGUMENT_CHARS]
+            request.on_tool_arguments(call.id or "", call.name or "", delta)
+    if request.on_tool_call is not None:
+        request.on_tool_call(call)
 
 
 def _is_function(reply: object) -> bool:
