@@ -108,7 +108,9 @@ def test_after_a_crash_a_change_is_made_exactly_once(folder, name):
             NEW if changes else OLD,
         )
 
-    calls = [("read_file", INPUTS["read_file"])] * changes + [(name, INPUTS[name])]
+    # No background process here: a simulated crash also kills the watchdog that would stop it.
+    input = {"command": "echo 'one more' > a.txt"} if name == "shell" else INPUTS[name]
+    calls = [("read_file", INPUTS["read_file"])] * changes + [(name, input)]
     scenario = application(folder, calls, ended)
     assert sweep_crashes(scenario, check, lambda: (folder / "a.txt").write_text(OLD)) > 2
 
