@@ -149,3 +149,15 @@ def test_ctrl_c_undoes_nothing_in_a_run_that_is_to_be_suspended():
     finally:
         signal.signal(signal.SIGINT, before)
     assert (trip.ledger, trip.events[-1].run.stop_reason) == (["seat"], "shutdown")
+
+
+async def test_an_undo_that_ctrl_c_cuts_short_is_tried_once_more(virtual_clock):
+    async def release(input, result, context):
+        context.deps.append("releasing")
+        if context.deps.count("releasing") == 1:
+            raise KeyboardInterrupt
+
+    trip = Trip(durable(SEAT, attrs.evolve(SEAT, id="room", undo=release), SOLD_OUT))
+    await failure(trip.start(), KeyboardInterrupt)
+    assert trip.ledger == ["seat", "seat", "releasing", "releasing", "-seat"]
+    assert "Undone: seat (seat:1), room (room:1)" in trip.events[-1].run.messages[-1].text

@@ -243,9 +243,18 @@ async def _undo_call(found: FoundCall) -> None:
         output_schema=lambda _value: None,
         idempotent=True,
     )
-    call = Call(site, record.calls[UNDO], undo_tool, _input_of(found))
-    call.middleware = ()  # a policy that allowed the call must not stand in the way of its undo
-    await run_turn([call])
+
+    async def attempt() -> None:
+        call = Call(site, record.calls[UNDO], undo_tool, _input_of(found))
+        call.middleware = ()  # a policy that allowed the call must not stand in the way of its undo
+        await run_turn([call])
+
+    try:
+        await attempt()
+    except KeyboardInterrupt:  # no shield keeps that out, and an undo is safe to try once more
+        if not record.calls[UNDO].closed:
+            await attempt()
+        raise
     if (ended := record.calls[UNDO].ended) is not None and ended.outcome != "completed":
         logger.error("could not undo call %s: %s", found.site.shown(record.call).id, ended.error)
 

@@ -198,6 +198,8 @@ class Ledger:
             done = job.returned is not None or job.supplied or job.kind == "handoff"
             expect(done, "R1: was told of a result that never was", job)
             expect(job.key in text or job.kind == "handoff", "G4: another call's result", job)
+        elif "characters cut" in text:
+            expect("trim" in self.features or "summarize" in self.features, "R7: a result was cut")
         elif job.kind in DURABLE:
             self._check_report(job, text)
         elif job.kind in EFFECTS and entered:
