@@ -122,3 +122,15 @@ def test_wrong_arguments_are_refused():
 def test_an_attachment_with_no_chat_form_is_an_error(item):
     with pytest.raises(ValueError, match="has no form for"):
         to_chat_messages([Message("user", attachments=(item,))])
+
+
+def test_refusal_parts_and_data_urls_without_base64_are_read():
+    image = {"type": "image_url", "image_url": "data:image/svg+xml,%3Csvg%2F%3E"}
+    chat = [
+        {"role": "user", "content": [image]},
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]},
+    ]
+    assert from_chat_messages(chat) == [
+        Message("user", attachments=(Image(b"<svg/>", "image/svg+xml"),)),
+        Message("assistant", "No."),
+    ]

@@ -1,3 +1,4 @@
+import contextlib
 import json
 from typing import Literal
 
@@ -87,6 +88,8 @@ async def test_a_union_gives_its_member_without_the_wrapper(text):
         ({"output_schema": str}, ["1", "2"], ["1", "12"]),
         ({"output_schema": str}, ['"a', 'b"'], ["a", "ab"]),
         ({"output_schema": Literal["yes", 0]}, ["y", "es"], ["yes"]),
+        ({"output_schema": {"type": "string"}}, ['"A" ', "it is"], ["A", '"A" it is']),
+        ({"output_schema": list[int], "parse_output": lambda _: [1]}, ["[x", "]"], [[1]]),
         ({"parse_output": json.loads}, ["[1,", "2]"], [[1], [1, 2]]),
         ({"parse_output": str.split}, ["a ", "b"], ["a ", "a b"]),
         ({"parse_output": str.split, "output_schema": list[str]}, ["a ", "b"], [["a", "b"]]),
@@ -152,3 +155,14 @@ async def test_the_bytes_that_are_parsed_are_linear_in_the_answer(monkeypatch):
     assert seen[-1] == rows
     assert len(seen) > 200
     assert sum(sizes) < 66 * len(text)
+
+
+async def test_a_cancelled_run_ends_with_what_had_arrived(autojump_clock):
+    client = ScriptedClient(Streamed('[{"name": "' + "a" * 5000, "b", 1, '"}]'))
+    async with (
+        WHALES.stream("Go", client=client) as stream,
+        contextlib.aclosing(stream.partial_output()) as partials,
+    ):
+        assert await anext(partials) == [{"name": "a" * 5000}]
+        stream.cancel()
+        assert [value async for value in partials] == [[{"name": "a" * 5000 + "b"}]]
