@@ -185,6 +185,7 @@ from ._tools.context import (
     ToolContext as ToolContext,
 )
 from ._tools.decorator import (
+    ToolDecorator as ToolDecorator,
     tool as tool,
 )
 from ._tools.definition import (
@@ -193,6 +194,9 @@ from ._tools.definition import (
     Tool as Tool,
     ToolOptions as ToolOptions,
     define_tool as define_tool,
+)
+from ._tools.function_types import (
+    TakesContext as TakesContext,
 )
 from ._tools.process import (
     open_process as open_process,

@@ -25,6 +25,7 @@ from trio_agent import (
     tool,
     trim_history,
 )
+from trio_agent.integrations.asyncio import Bridge, asyncio_tool
 
 
 @attrs.frozen
@@ -55,6 +56,11 @@ def erase(path: str, force: bool, ctx: ToolContext[Deps], tries: int = 1) -> boo
 @tool
 async def measure(context: ToolContext[Other]) -> int:
     return context.deps.size
+
+
+@tool
+async def by_name(path: str, *, context: ToolContext[Deps]) -> str:
+    return path
 
 
 @tool
@@ -108,7 +114,7 @@ assert_type(erase, Tool[Deps])
 assert_type(measure, Tool[Other])
 assert_type(add, Tool)
 assert_type(define_tool(id="t", execute=execute), Tool[Other])
-any_tools: list[Tool] = [greet, measure, add]
+any_tools: list[Tool] = [greet, measure, by_name, add]
 
 # Inferred, declared, or left unsaid.
 assert_type(create_agent(id="a", tools=[add, greet, erase, AnyTools()]), Agent[str, Deps])
@@ -184,6 +190,19 @@ async def main(client: ModelClient, deps: Deps) -> None:
     typed.run_sync("go", client=client, deps=42)  # type: ignore
     typed.stream("go", client=client, deps=42)  # type: ignore
     typed.continue_stream(run, client=client, deps=42)  # type: ignore
+
+
+@asyncio_tool(timeout=3)
+async def fetch(url: str, context: ToolContext[Deps]) -> str:
+    return url
+
+
+async def on_asyncio(bridge: Bridge, client: ModelClient, deps: Deps) -> None:
+    assert_type(fetch, Tool[Deps])
+    assert_type(await bridge.run(typed, "go", client=client, deps=deps), Run[str])
+    await bridge.run(untyped, "go", client=client, deps=42)
+    await bridge.run(typed, "go", client=client, deps=42)  # type: ignore
+    bridge.stream(typed, "go", client=client, deps=42)  # type: ignore
 
 
 assert_type(create_agent(id="a", output_schema=User | Other), Agent[User | Other])

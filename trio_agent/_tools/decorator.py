@@ -2,31 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Concatenate, Protocol, TypeAlias, Unpack, get_origin, overload
+from typing import Any, Protocol, Unpack, get_origin, overload
 
 from .._schema.compile import compile_schema
 from .._schema.schema import Schema
 from .callbacks import is_async, show_options
-from .context import Deps, Deps_contra, ToolContext
+from .context import Deps, ToolContext
 from .definition import TOOL_FIELDS, Body, Tool, ToolOptions, new_tool
-
-
-class _NamesContext(Protocol[Deps_contra]):
-    def __call__(self, *args: Any, context: ToolContext[Deps_contra], **kwargs: Any) -> object: ...
-
-
-# The type system cannot say "a context in any position", so the positions are written out.
-TakesContext: TypeAlias = (
-    Callable[Concatenate[ToolContext[Deps], ...], object]
-    | Callable[Concatenate[Any, ToolContext[Deps], ...], object]
-    | Callable[Concatenate[Any, Any, ToolContext[Deps], ...], object]
-    | Callable[Concatenate[Any, Any, Any, ToolContext[Deps], ...], object]
-    | Callable[Concatenate[Any, Any, Any, Any, ToolContext[Deps], ...], object]
-    | Callable[Concatenate[Any, Any, Any, Any, Any, ToolContext[Deps], ...], object]
-    | Callable[Concatenate[Any, Any, Any, Any, Any, Any, ToolContext[Deps], ...], object]
-    | Callable[Concatenate[Any, Any, Any, Any, Any, Any, Any, ToolContext[Deps], ...], object]
-    | _NamesContext[Deps]
-)
+from .function_types import TakesContext
 
 
 class ToolDecorator(Protocol):

@@ -27,6 +27,7 @@ from ._thread import Job, TrioThread
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Deps = TypeVar("Deps")
 
 
 class BlockingBridge:
@@ -76,11 +77,11 @@ class BlockingBridge:
 
     def run(
         self,
-        agent: Agent[T],
+        agent: Agent[T, Deps],
         input: object = None,
         *,
         client: ModelClient,
-        **options: Unpack[RunOptions],
+        **options: Unpack[RunOptions[Deps]],
     ) -> Run[T]:
         """Run an agent, as `agent.run` does. Its tools and callbacks run on the Trio thread.
 
@@ -97,11 +98,11 @@ class BlockingBridge:
 
     def continue_run(
         self,
-        agent: Agent[T],
+        agent: Agent[T, Deps],
         run: Run[Any] | str,
         *,
         client: ModelClient,
-        **options: Unpack[ContinueOptions],
+        **options: Unpack[ContinueOptions[Deps]],
     ) -> Run[T]:
         """Continue a run, as `agent.continue_run` does.
 
@@ -142,11 +143,11 @@ class BlockingBridge:
 
     def stream(
         self,
-        agent: Agent[T],
+        agent: Agent[T, Deps],
         input: object = None,
         *,
         client: ModelClient,
-        **options: Unpack[RunOptions],
+        **options: Unpack[RunOptions[Deps]],
     ) -> AbstractContextManager["BlockingStream[T]"]:
         """Stream a run. Leaving the block early cancels it, and waits for its cleanup.
 
@@ -160,11 +161,11 @@ class BlockingBridge:
 
     def continue_stream(
         self,
-        agent: Agent[T],
+        agent: Agent[T, Deps],
         run: Run[Any] | str,
         *,
         client: ModelClient,
-        **options: Unpack[ContinueOptions],
+        **options: Unpack[ContinueOptions[Deps]],
     ) -> AbstractContextManager["BlockingStream[T]"]:
         """`continue_run` as a stream. A wrong decision is raised on entering the block.
 

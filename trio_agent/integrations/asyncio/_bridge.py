@@ -30,6 +30,7 @@ from ._thread import Job, TrioThread, logger
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Deps = TypeVar("Deps")
 
 _YIELD_EVERY = 64
 _NOTEBOOK_TICK = 0.1
@@ -86,11 +87,11 @@ class Bridge:
 
     async def run(
         self,
-        agent: Agent[T],
+        agent: Agent[T, Deps],
         input: object = None,
         *,
         client: ModelClient,
-        **options: Unpack[RunOptions],
+        **options: Unpack[RunOptions[Deps]],
     ) -> Run[T]:
         """Run an agent, as `agent.run` does. Its tools and callbacks run on the Trio thread.
 
@@ -107,11 +108,11 @@ class Bridge:
 
     async def continue_run(
         self,
-        agent: Agent[T],
+        agent: Agent[T, Deps],
         run: Run[Any] | str,
         *,
         client: ModelClient,
-        **options: Unpack[ContinueOptions],
+        **options: Unpack[ContinueOptions[Deps]],
     ) -> Run[T]:
         """Continue a run, as `agent.continue_run` does.
 
@@ -152,11 +153,11 @@ class Bridge:
 
     def stream(
         self,
-        agent: Agent[T],
+        agent: Agent[T, Deps],
         input: object = None,
         *,
         client: ModelClient,
-        **options: Unpack[RunOptions],
+        **options: Unpack[RunOptions[Deps]],
     ) -> AbstractAsyncContextManager["AsyncioStream[T]"]:
         """Stream a run. Leaving the block early cancels it, and waits for its cleanup.
 
@@ -170,11 +171,11 @@ class Bridge:
 
     def continue_stream(
         self,
-        agent: Agent[T],
+        agent: Agent[T, Deps],
         run: Run[Any] | str,
         *,
         client: ModelClient,
-        **options: Unpack[ContinueOptions],
+        **options: Unpack[ContinueOptions[Deps]],
     ) -> AbstractAsyncContextManager["AsyncioStream[T]"]:
         """`continue_run` as a stream. A wrong decision is raised on entering the block.
 

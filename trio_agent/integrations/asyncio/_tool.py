@@ -10,25 +10,30 @@ from typing import Any, NoReturn, Unpack, overload
 
 import attrs
 import trio
+from typing_extensions import TypeVar
 
-from trio_agent import Final, Tool, ToolContext, ToolOptions, tool
+from trio_agent import Final, TakesContext, Tool, ToolContext, ToolDecorator, ToolOptions, tool
 
 from ._loops import call_on_any_loop
+
+Deps = TypeVar("Deps", default=Any)
 
 _CALLBACKS = ("undo", "require_approval", "timeout", "limiter", "on_response_received")
 
 
 @overload
 def asyncio_tool(
+    fn: TakesContext[Deps], /, *, id: str | None = None, **options: Unpack[ToolOptions]
+) -> Tool[Deps]: ...
+@overload
+def asyncio_tool(
     fn: Callable[..., Any], /, *, id: str | None = None, **options: Unpack[ToolOptions]
 ) -> Tool: ...
 @overload
-def asyncio_tool(
-    *, id: str | None = None, **options: Unpack[ToolOptions]
-) -> Callable[[Callable[..., Any]], Tool]: ...
+def asyncio_tool(*, id: str | None = None, **options: Unpack[ToolOptions]) -> ToolDecorator: ...
 def asyncio_tool(
     fn: Callable[..., Any] | None = None, /, *, id: str | None = None, **options: Any
-) -> Tool | Callable[[Callable[..., Any]], Tool]:
+) -> Tool | ToolDecorator:
     """Like `@tool`, for a function that awaits asyncio libraries.
 
     Each call runs in an asyncio task: under a `Bridge`, on the caller's own loop, and otherwise on
