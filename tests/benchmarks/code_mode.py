@@ -3,11 +3,12 @@
     python tests/benchmarks/code_mode.py trio-agent
     python tests/benchmarks/code_mode.py pydantic-ai    # needs pydantic-ai-harness[code-mode]
 
-The interpreter is another process, so this reports elapsed time beside this process's CPU time.
+The interpreter is another process, and its CPU time is included.
 """
 
 import asyncio
 import os
+import resource
 import statistics
 import sys
 import time
@@ -21,13 +22,18 @@ async def lookup(n: int) -> int:
     return n + 1
 
 
+def cpu_time():
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
 async def measure(run_once):
     elapsed, cpu = [], []
     for _ in range(REPEATS):
-        began = time.perf_counter(), time.process_time()
+        began = time.perf_counter(), cpu_time()
         assert await run_once() == "100"
         elapsed.append((time.perf_counter() - began[0]) * 1000)
-        cpu.append((time.process_time() - began[1]) * 1000)
+        cpu.append((cpu_time() - began[1]) * 1000)
     for name, values in (("elapsed", elapsed), ("CPU", cpu)):
         print(f"{name}: median {statistics.median(values):.1f} ms, best {min(values):.1f} ms")
 
