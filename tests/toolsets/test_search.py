@@ -63,6 +63,7 @@ async def results_of(toolset, *queries):
         ("billing the customers", "send_invoice"),
         ("remove", "delete-branch"),
         ("火车票", "train"),
+        ("removing", "delete-branch"),
         ("wiki", "wikipedia"),
         ("magenta", "paint"),
         ("use send_invoice for tomorrow's rain and temperature forecast", "send_invoice"),

@@ -1,9 +1,11 @@
 """The default ranking of tools: SQLite's full-text search, with BM25 and stemming.
 
-A tool's score is the sum of what it gets for each word of the query. A word counts in full where
-it occurs itself, and for less where a synonym or a longer word that starts with it occurs.
+For each word of the query, a tool gets the best BM25 score of the word itself, its synonyms, and
+longer words that start with it. The square roots of those are added up, so that matching several
+words is worth more than matching one rare word, which is often just the subject of the task.
 """
 
+import math
 import re
 import sqlite3
 import threading
@@ -17,7 +19,7 @@ import trio
 from trio_agent import Tool
 
 _MOST_WORDS = 64  # of one query
-_INEXACT = 0.6  # the weight of a synonym or a longer word
+_PREFIX_WEIGHT = 0.6
 _SHORTEST_PREFIX = 4
 
 # Each tool is in two tables. In the first, a long list of parameters cannot drown out its name.
@@ -26,6 +28,7 @@ _TABLES = {"brief": "3, 1, 0", "whole": "1, 1, 1"}  # the weights of name, descr
 # Chinese and Japanese have no spaces, so they are indexed as overlapping pairs of characters.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"([{_UNSPACED}]+)|([^\W_{_UNSPACED}]+)")
+_ENDING = re.compile(r"(?<=...)(e?s|ing|ed)$")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 
 _FILLER_WORDS = """
@@ -33,22 +36,32 @@ _FILLER_WORDS = """
     on or our please so such that the their them then these they this those to use using via was we
     what when which will with you your
 """
-# Words that software uses for one thing.
-_SYNONYM_GROUPS = """
-    get fetch retrieve obtain collect gather, read view open load, find search query lookup,
-    create make generate new build, write save store, add insert append, delete remove erase,
-    update edit modify change, list enumerate, run execute, send post, convert transform,
-    calculate compute, check validate verify, analyze analyse analysis, stop cancel kill,
-    navigate visit go browse, copy duplicate clone, move rename, image picture photo,
-    chart plot graph diagram visualize, folder directory, file path, document doc docx,
-    presentation slides powerpoint ppt pptx, spreadsheet excel workbook xlsx, database db sql,
-    repository repo, website webpage site url, email mail, location place address,
-    information info details, latest recent current, popular trending hot top,
-    article paper publication, bug issue ticket, configuration config settings, price cost quote,
-    route directions, package library, dependencies deps, documentation docs, shell terminal bash
+# Words that software uses for one thing. Many public tools are described only in Chinese.
+_SYNONYMS = """
+    get fetch retrieve obtain collect gather 获取, read view open load, list enumerate 列表,
+    find search query lookup 查询 搜索 查找, create make generate new build 创建 生成,
+    write save store 保存 写入, add insert append, delete remove erase 删除, run execute, send post,
+    update edit modify change 更新 修改, convert transform 转换, calculate compute 计算,
+    check validate verify, analyze analyse analysis 分析, stop cancel kill, move rename,
+    navigate visit go browse, copy duplicate clone, recommend suggest 推荐, translate 翻译,
+    image picture photo 图片 图像, chart plot graph diagram visualize 图表, folder directory,
+    file path 文件, document doc docx 文档, presentation slides powerpoint ppt pptx,
+    spreadsheet excel workbook xlsx, database db sql, repository repo, email mail,
+    website webpage site url 网页 网站, location place address 地点 位置 地址, package library,
+    information info details 信息 详情, latest recent current 最新 当前 实时, dependencies deps,
+    popular trending hot top 热门 热榜 热搜 热点, article paper publication 文章 论文,
+    bug issue ticket, configuration config settings, price cost quote 价格, route directions 路线,
+    documentation docs, shell terminal bash, news 新闻 资讯, rank ranking 排行 排名 榜单,
+    weather 天气, stock 股票, video 视频, music 音乐, movie film 电影, book 书籍 图书, game 游戏,
+    recipe dish 菜谱, train 火车, station 车站, city 城市, date 日期, time 时间, user 用户,
+    technology tech 科技 技术, product 产品 商品, comment review 评论, finance financial 金融 财经,
+    shopping 购物, calendar 日历, map 地图, data 数据, content 内容, company business 公司 商业
 """
 _FILLERS = frozenset(_FILLER_WORDS.split())
-_SYNONYMS = {word: group.split() for group in _SYNONYM_GROUPS.split(",") for word in group.split()}
+# Each group is indexed as one more word, which is made up so that no real word starts like it.
+_GROUPS = {
+    word: f"0q{n}q" for n, group in enumerate(_SYNONYMS.split(",")) for word in group.split()
+}
 
 
 class KeywordIndex:
@@ -70,7 +83,7 @@ class KeywordIndex:
             database = self._database = self._database or self._build()
             for word in ([each for each in words if each not in _FILLERS] or words)[:_MOST_WORDS]:
                 for row, score in _scores_for(database, word).items():
-                    scores[row] = scores.get(row, 0) + score
+                    scores[row] = scores.get(row, 0) + math.sqrt(score)
         # A tool that the query names comes first. A plain word may be no name, unless it is alone.
         names = re.findall(r"[\w-]+", query)
         named = {name for name in names if len(names) == 1 or not name.isalpha() or _humps(name)}
@@ -87,7 +100,7 @@ class KeywordIndex:
             )
         for row, tool in enumerate(self._tools):
             texts = (tool.id, tool.description, " ".join(_schema_texts(tool.parameters)))
-            name, description, parameters = (" ".join(_words(text)) for text in texts)
+            name, description, parameters = map(_indexed_text, texts)
             insert = "insert into {} (rowid, name, description, parameters) values (?, ?, ?, ?)"
             database.execute(insert.format("brief"), (row, name, description, ""))
             database.execute(insert.format("whole"), (row, name, description, parameters))
@@ -96,9 +109,9 @@ class KeywordIndex:
 
 def _scores_for(database: sqlite3.Connection, word: str) -> dict[int, float]:
     # A word holds only letters and digits, so quoting it is enough to keep it from being syntax.
-    weights = {f'"{each}"': _INEXACT for each in _SYNONYMS.get(word, ())} | {f'"{word}"': 1}
+    weights = {f'"{each}"': 1.0 for each in (word, _group_of(word)) if each}
     if len(word) >= _SHORTEST_PREFIX:
-        weights[f'"{word}"*'] = _INEXACT
+        weights[f'"{word}"*'] = _PREFIX_WEIGHT
     best: dict[int, float] = {}
     for term, weight in weights.items():
         scores: Counter[int] = Counter()
@@ -108,6 +121,16 @@ def _scores_for(database: sqlite3.Connection, word: str) -> dict[int, float]:
         for row, score in scores.items():
             best[row] = max(best.get(row, 0), weight * score)
     return best
+
+
+def _group_of(word: str) -> str | None:
+    stem = _ENDING.sub("", word)
+    return _GROUPS.get(word) or _GROUPS.get(stem) or _GROUPS.get(f"{stem}e")
+
+
+def _indexed_text(text: str) -> str:
+    words = list(_words(text))
+    return " ".join([*words, *filter(None, map(_group_of, words))])
 
 
 def _humps(word: str) -> list[str]:
