@@ -105,7 +105,7 @@ async def test_the_last_expression_is_the_result(code, expected):
         ("await triple(n=1)", ["NameError", "triple"]),
         ("await double(1)", ["only keyword arguments"]),
         ("await double(n=len)", ["must be JSON values"]),
-        ("\ndouble(n=1)", ["never awaited", "double() at line 2"]),
+        ("\nawait asyncio.gather(double(n=1), double(n='x'))", ["line 2", "double(n=1) gave 2"]),
         ("open('notes.txt').read()", ["PermissionError"]),
         ("import os\nos.environ", ["not supported"]),
         ("import socket", ["ModuleNotFoundError"]),
@@ -141,6 +141,13 @@ async def test_the_images_that_calls_give_reach_the_model():
     assert [each.data for each in message.attachments] == [b"%d" % n for n in range(2, 12)]
     assert json.loads(message.text)["result"] == ["seen"]
     assert "first 2 images" in message.text
+
+
+async def test_a_call_that_is_never_awaited_does_not_run_and_the_model_is_told():
+    bank = Bank()
+    message = await result_of("later = hold(n=1)\nawait hold(n=2)", bank.tools)
+    assert bank.ledger == [("hold", 2)]
+    assert "hold() was never awaited" in message.text
 
 
 async def test_a_scripts_own_error_undoes_nothing():

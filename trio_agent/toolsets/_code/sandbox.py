@@ -31,6 +31,24 @@ _VALUE_SIZE = 64  # the bytes that each part of such a value is taken to cost, b
 _OTHER_SUSPENSIONS = 10_000  # refused requests, name lookups and so on
 _CLOCK_READINGS = ("time.time", "datetime.now", "date.today")
 
+_MOST_FRAMES = 8  # of a traceback
+
+# Monty would start a call to the outside even if it is never awaited. These wrappers make it lazy,
+# as in Python. They also take the place of any built-ins that have the same names.
+_PRELUDE = """
+import asyncio, json
+__never_awaited__ = []
+async def __await_tool__(name, args, kwargs):
+    __never_awaited__.remove(name)
+    return await __call_tool__(name, args, kwargs)
+def __tool__(name):
+    def function(*args, **kwargs):
+        __never_awaited__.append(name)
+        return __await_tool__(name, args, kwargs)
+    return function
+"""
+_PRELUDE_FILE = "<python-input-0>"
+
 CLOCK = "(clock)"
 """The name of the call by which a script sleeps for `seconds` and learns the time."""
 
@@ -54,13 +72,12 @@ class Request:
     number: int
     name: str
     arguments: dict[str, Any]
-    line: int
 
 
 @attrs.frozen
 class Finished:
     result: Any  # as JSON values
-    never_awaited: list[Request]
+    never_awaited: list[str]  # the names of the functions
 
 
 @contextlib.asynccontextmanager
@@ -84,7 +101,6 @@ async def open_sandbox(
 class Sandbox:
     def __init__(self, code: str, names: Collection[str], limits: ScriptLimits) -> None:
         self._code = code
-        self._source = code.encode()
         self._names = names
         self._limits = limits
         self._resources = contextlib.ExitStack()
@@ -93,6 +109,7 @@ class Sandbox:
         self._computing = False
         self._snapshot: Any = None
         self._requests: dict[int, Request] = {}  # those that have no answer yet
+        self._waited_at: monty.SourceRange | None = None  # the main task's latest `await`
         self._call_count = 0
         self._slept = 0.0
         self._now: float | None = None  # the clock stands still until the next call ends
@@ -127,7 +144,6 @@ class Sandbox:
             self._pid = self._session.worker_pid
             if self._pid is not None:
                 enter(_killed_if_we_die(self._pid))
-            self._session.feed_run("import asyncio, json")
 
     def interrupt(self) -> None:
         if self._computing and self._pid is not None:
@@ -161,14 +177,14 @@ class Sandbox:
             except ScriptError as error:
                 return error
             except (monty.MontySyntaxError, monty.MontyRuntimeError) as error:
-                return ScriptError(error.display().replace("<python-input-1>", "script"))
+                return ScriptError(self._traceback(error))
             except monty.MontyError as error:
                 return ScriptError(f"The script was stopped: {error}")
 
     def _start(self) -> Any:
-        # As inputs, the functions take the place of any built-ins that have the same names.
-        functions = {name: _stand_in(name) for name in self._names if name in self._code}
-        return self._session.feed_start(self._code, inputs=functions, print_callback=self._print)
+        functions = (f"{name} = __tool__({name!r})" for name in self._names if name in self._code)
+        self._session.feed_run(_PRELUDE + "\n".join(functions))
+        return self._session.feed_start(self._code, print_callback=self._print)
 
     def _resume(self, answers: Mapping[int, Any]) -> Any:
         self._now = None
@@ -189,63 +205,82 @@ class Sandbox:
         while True:
             self._snapshot = snapshot
             if isinstance(snapshot, monty.MontyComplete):
-                result = self._export(snapshot.output, repr)
-                return Finished(result, list(self._requests.values()))
+                return self._finish(snapshot)
             if isinstance(snapshot, monty.FutureSnapshot):
+                self._waited_at = snapshot.position
                 return [self._requests[number] for number in sorted(snapshot.pending_call_ids)]
             if isinstance(snapshot, monty.NameLookupSnapshot):
                 snapshot = snapshot.resume()
-            elif not snapshot.is_os_function:
-                snapshot = snapshot.resume(self._call(snapshot))
-            elif snapshot.function_name == "asyncio.sleep":
-                self._sleep(snapshot, snapshot.args[0])
-                snapshot = snapshot.resume({"future": ...})
-            elif snapshot.function_name == "time.sleep":
-                return [self._sleep(snapshot, snapshot.args[0])]
-            elif snapshot.function_name not in _CLOCK_READINGS:
-                snapshot = snapshot.resume_not_handled()
-            elif self._now is None:
-                return [self._sleep(snapshot, 0)]
-            else:
-                snapshot = snapshot.resume({"return_value": _reading(snapshot, self._now)})
+                continue
+            try:
+                answer = self._answer(snapshot)
+            except (NameError, TypeError, ValueError, RuntimeError, TimeoutError) as error:
+                answer = {"exception": error}
+            if isinstance(answer, Request):
+                return [answer]
+            snapshot = snapshot.resume_not_handled() if answer is None else snapshot.resume(answer)
 
-    def _call(self, snapshot: monty.FunctionSnapshot) -> monty.ExternalResult:
+    def _answer(self, snapshot: monty.FunctionSnapshot) -> monty.ExternalResult | Request | None:
+        """The answer to a call, or a request that the whole script waits for, or `None` to refuse.
+
+        What this raises is raised in the script.
+        """
         name = snapshot.function_name
-        try:
-            if name not in self._names:
-                raise NameError(f"name {name!r} is not defined")
-            if snapshot.args:
-                raise TypeError(f"{name}() takes only keyword arguments")
-            arguments = self._export(snapshot.kwargs, functools.partial(_refuse_argument, name))
-        except (NameError, TypeError) as error:
-            return {"exception": error}
-        self._add_request(snapshot, name, arguments)
-        return {"future": ...}
+        if not snapshot.is_os_function:
+            self._call_tool(snapshot)
+            return {"future": ...}
+        if name == "asyncio.sleep":
+            self._sleep(snapshot, snapshot.args[0])
+            return {"future": ...}
+        if name == "time.sleep":
+            return self._sleep(snapshot, snapshot.args[0])
+        if name not in _CLOCK_READINGS:
+            return None
+        if self._now is None:
+            return self._sleep(snapshot, 0)
+        return {"return_value": _reading(snapshot, self._now)}
+
+    def _call_tool(self, snapshot: monty.FunctionSnapshot) -> None:
+        match snapshot.function_name, snapshot.args:
+            case "__call_tool__", (str(name), args, dict(kwargs)) if name in self._names:
+                if args:
+                    raise TypeError(f"{name}() takes only keyword arguments")
+                arguments = self._export(kwargs, functools.partial(_refuse_argument, name))
+                self._add_request(Request(snapshot.call_id, name, arguments))
+            case unknown, _:
+                raise NameError(f"name {unknown!r} is not defined")
 
     def _sleep(self, snapshot: monty.FunctionSnapshot, seconds: float) -> Request:
-        self._slept += max(seconds, 0)
-        if not self._slept <= self._limits.max_seconds:
-            raise ScriptError(
-                f"Stopped at line {self._line(snapshot)}: a script may sleep for at most "
-                f"{self._limits.max_seconds:g} seconds in all."
-            )
-        return self._add_request(snapshot, CLOCK, {"seconds": max(seconds, 0)})
+        seconds, most = max(seconds, 0), self._limits.max_seconds
+        if not self._slept + seconds <= most:
+            raise TimeoutError(f"a script may sleep for at most {most:g} seconds in all")
+        self._slept += seconds
+        return self._add_request(Request(snapshot.call_id, CLOCK, {"seconds": seconds}))
 
-    def _add_request(
-        self, snapshot: monty.FunctionSnapshot, name: str, arguments: dict[str, Any]
-    ) -> Request:
-        request = Request(snapshot.call_id, name, arguments, self._line(snapshot))
+    def _add_request(self, request: Request) -> Request:
+        if self._call_count == self._limits.max_calls:
+            raise RuntimeError(f"a script may make at most {self._limits.max_calls} calls")
         self._call_count += 1
-        if self._call_count > self._limits.max_calls:
-            raise ScriptError(
-                f"Stopped at line {request.line}: a script may make at most "
-                f"{self._limits.max_calls} calls."
-            )
         self._requests[request.number] = request
         return request
 
-    def _line(self, snapshot: monty.FunctionSnapshot) -> int:
-        return self._source.count(b"\n", 0, snapshot.position.start) + 1
+    def _finish(self, snapshot: monty.MontyComplete) -> Finished:
+        try:
+            result = self._export(snapshot.output, repr)
+            names = self._session.feed_run("__never_awaited__")
+            return Finished(result, [name for name in self._names if name in names])
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ScriptError(f"The script's result cannot be read: {error}") from None
+
+    def _traceback(self, error: monty.MontySyntaxError | monty.MontyRuntimeError) -> str:
+        frames = [frame for frame in error.traceback() if frame.filename != _PRELUDE_FILE]
+        numbers, lines = [frame.line for frame in frames], self._code.split("\n")
+        # A gathered call is a task of its own, so its traceback has none of the script's lines.
+        place = self._waited_at
+        if error.traceback() and not frames and place and place.filename != _PRELUDE_FILE:
+            numbers = [self._code.encode().count(b"\n", 0, place.start) + 1]
+        shown = [f"line {n}: {''.join(lines[n - 1 : n]).strip():.200}" for n in numbers]
+        return "\n".join([*shown[-_MOST_FRAMES:], error.display("type-msg")])
 
     def _print(self, _stream: str, text: str) -> None:
         if (room := self._limits.max_output_chars - self._printed_size) > 0:
@@ -289,11 +324,11 @@ async def _on_thread(fn: Callable[[], T]) -> T:
     """Call `fn` on a thread. A cancellation abandons the thread.
 
     Between two calls, most scripts compute for less time than it takes Trio to sleep and wake. So
-    this blocks for a moment first, which takes a sixth off the cost of a call.
+    this blocks for a moment first, which makes a call about an eighth cheaper.
     """
     await trio.lowlevel.checkpoint_if_cancelled()
     outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    trio.lowlevel.start_thread_soon(fn, outcomes.put, "trio-agent script")
+    trio.lowlevel.start_thread_soon(fn, outcomes.put)
     try:
         outcome = outcomes.get(timeout=_BRIEF_WAIT)
     except queue.Empty:
@@ -305,16 +340,6 @@ async def _on_thread(fn: Callable[[], T]) -> T:
 
 def _refuse_argument(function: str, value: Any) -> str:
     raise TypeError(f"the arguments of {function}() must be JSON values, and {value!r:.80} is not")
-
-
-def _stand_in(name: str) -> Callable[[], None]:
-    """Monty reports a call of this function by its name, and never makes the call."""
-
-    def function() -> None:
-        pass
-
-    function.__name__ = name
-    return function
 
 
 def _reading(snapshot: monty.FunctionSnapshot, now: float) -> float | datetime.date:

@@ -83,7 +83,6 @@ async def run_script(
                 await _run_round(calls, context, max_concurrency)
                 made += calls
                 step = await sandbox.advance({call.request.number: call.answer for call in calls})
-            _check_awaited(step)
         except ScriptError as error:
             report = _report(_cut(str(error), limits.max_output_chars), sandbox.printed, made)
             raise ToolError(report, undo=False) from None
@@ -92,6 +91,8 @@ async def run_script(
         result = _cut(text, limits.max_output_chars)
     attachments = [each for call in made for each in context.attachments_of(call.key)]
     printed = sandbox.printed
+    for name in step.never_awaited:
+        printed += f"[A call of {name}() was never awaited, so it did not run]\n"
     if (extra := len(attachments) - _MOST_ATTACHMENTS) > 0:
         printed += f"[The first {extra} images and files that the calls gave are not shown]"
     result = {"printed": printed, "result": result} if printed else result
@@ -147,12 +148,6 @@ async def _make(call: _Call, tool: Tool, context: ToolContext[Any]) -> None:
         if error.__cause__ is not None:  # which it is not when the failure is replayed
             logger.warning("a script's call failed in run %s", context.run_id, exc_info=error)
         call.answer = RuntimeError(error.for_model)
-
-
-def _check_awaited(finished: Finished) -> None:
-    if forgotten := [each for each in finished.never_awaited if each.name != CLOCK]:
-        names = ", ".join(f"{each.name}() at line {each.line}" for each in forgotten[:_MOST_LISTED])
-        raise ScriptError(f"These calls were never awaited, so they did not run: {names}.")
 
 
 def _report(error: str, printed: str, made: Sequence[_Call]) -> str:
