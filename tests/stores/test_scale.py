@@ -60,13 +60,13 @@ async def test_a_list_of_several_internal_pages_has_each_run_once(url):
 
 
 def add_runs(url, count):
-    """Completed runs of the agent `old`, each with a label, written directly to be quick."""
+    """Runs of the agent `old`, each with a label and a due time, written directly to be quick."""
     with connect(url) as connection:
         connection.execute(f"""
             WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count})
             INSERT INTO trio_agent_runs (id, agent, turn, status, owner, length, stamp, created_at,
-                updated_at, expires_at, about)
-            SELECT 'old' || i, 'old', 1, 'completed', '', 0, 0, 0, 0, 0,
+                updated_at, expires_at, due_at, about)
+            SELECT 'old' || i, 'old', 1, 'completed', '', 0, 0, 0, 0, 0, 1000 + i,
                 '["old' || i || '","old",null,{{}}]' FROM n""")
         connection.execute(
             "INSERT INTO trio_agent_labels SELECT number, id FROM trio_agent_runs WHERE length = 0"
@@ -85,6 +85,10 @@ async def use_among_many(store, url):
     for filters in {"status": "waiting_for_human"}, {"agent_id": "rare"}, {"metadata": {"k": 1}}:
         assert [each.id for each in await store.list(**filters)] == ["early"]
     assert await store.list(orphaned=True) == []
+    assert await store.deliver("early", "name")
+    assert [each.id for each in await store.list(due_by=1002)] == ["old2", "old1"]
+    assert [each.id for each in await store.list(conversation="c")] == ["late"]
+    assert len(await store.read_history("c")) == 1
     page = await store.list(status="completed", limit=10)
     assert len(await store.list(status="completed", limit=10, after=page[-1])) == 10
     assert len(await store.read_conversation("c")) == 1

@@ -11,7 +11,7 @@ import trio
 from hypothesis import given, settings, strategies as st
 
 from trio_agent import Image, Run, StoreError, ToolCall, define_tool
-from trio_agent._core import blobs
+from trio_agent._core import blobs, conversations
 from trio_agent._core.jsontext import encode
 from trio_agent.stores import MemoryStore, follow_run, open_store
 from trio_agent.testing import ScriptedClient
@@ -289,3 +289,26 @@ async def test_loading_a_conversation_takes_linear_memory():
             tracemalloc.stop()
 
     assert await bytes_per_run(300) < 1.2 * await bytes_per_run(30)
+
+
+async def test_a_full_cache_drops_the_conversation_that_was_read_longest_ago(monkeypatch):
+    async def bytes_read_to_add_to(name):
+        store.bytes_read = 0
+        await agent_with().run("x" * 1000, client=saying_ok(), store=store, conversation=name)
+        return store.bytes_read
+
+    monkeypatch.setattr(conversations, "_CACHE_BYTES", 30_000)
+    store = Metered(MemoryStore())
+    for name in "a" * 10 + "b" * 10:
+        await bytes_read_to_add_to(name)
+    assert 4 * await bytes_read_to_add_to("b") < await bytes_read_to_add_to("a")
+
+
+async def test_a_store_that_cannot_be_hashed_has_conversations_too():
+    class Unhashable(MemoryStore):
+        __hash__ = None
+
+    store = Unhashable()
+    for _ in range(3):
+        run = await agent_with().run("hi", client=saying_ok(), store=store, conversation="c")
+    assert len(run.messages) == 6

@@ -283,3 +283,39 @@ async def test_a_store_written_for_0_1_keeps_its_runs_and_says_what_it_lacks():
         await store.deliver(run.id, "ticket")
     with pytest.raises(StoreError, match=r"Old cannot list runs with due_by=.*0\.1"):
         await recover_runs(store, agent, client=calling())
+
+
+async def test_a_run_whose_undo_crashes_its_process_is_not_due_for_ever(virtual_clock):
+    async def crash(input, result, context):
+        crashes.append(now())
+        store.down = True
+        process.cancel()
+
+    @tool(durable=True)
+    async def listen(context: ToolContext):
+        await context.call(hold, {})
+        await context.wait_for("ticket")
+
+    store, crashes, agent = Unreliable(), [], agent_with(listen)
+    hold = define_tool(id="hold", execute=lambda input: "held", undo=crash)
+    await agent.run("go", client=calling("listen"), store=store, run_id="r")
+    await store.cancel("r", "changed my mind")
+    for _ in range(6):
+        with trio.move_on_after(1000) as process:
+            await recover_runs(store, agent, client=calling())
+        store.down = False
+        await trio.sleep(60)
+    run = await store.load("r")
+    assert (run.status, run.stop_reason, len(crashes)) == ("cancelled", "changed my mind", 3)
+    assert "orphaned 3 times" in run.error
+
+
+async def test_an_approval_that_nobody_gives_expires_on_time(nursery, virtual_clock):
+    store, ran = MemoryStore(), []
+    agent = agent_with(counted("pay", ran, require_approval=True), pause_timeout=DAY)
+    paused = await agent.run("go", client=calling("pay"), store=store)
+    serve(nursery, store, agent, "pay")
+    await trio.sleep(2 * DAY)
+    run = await store.load(paused.id)
+    assert (run.status, ran, results(run)[0][0]) == ("completed", [], "rejected")
+    assert 0 <= run.ended_at - paused.wake_at < 1

@@ -8,7 +8,7 @@ is not the one that was latest before, a run has been deleted, and everything is
 import collections
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -22,6 +22,9 @@ from .run import Run, stored_run
 
 _CACHE_BYTES = 64 << 20  # for each store. The conversation that was read last is always kept.
 _RUNS_BETWEEN_CHECKPOINTS = 50
+
+
+ReadHistory = Callable[[str, int], Awaitable[list[StoredJournal]]]
 
 
 class HistoryReader(Protocol):
@@ -98,15 +101,15 @@ def _cache_of(store: HistoryReader) -> _Cache:
         return _Cache()
 
 
-async def read_conversation(store: HistoryReader, name: str) -> Conversation:
-    """Raises `StoreError` if the store fails, or a journal is damaged."""
+async def read_conversation(store: HistoryReader, name: str, read: ReadHistory) -> Conversation:
+    """`read` calls `store.read_history`. Raises `StoreError` if that fails or a run is damaged."""
     cache = _cache_of(store)
     if (cached := cache.get(name)) is not None:
-        runs = await store.read_history(name, len(cached.earlier.starts))
+        runs = await read(name, len(cached.earlier.starts))
         if not runs or runs[0].entries[0] != cached.latest_began:
             cache.put(name, cached := None)
     if cached is None:
-        cached, runs = _Cached(History(), b"", 2000), await store.read_history(name)
+        cached, runs = _Cached(History(), b"", 2000), await read(name, 0)
         if not runs:
             return Conversation()
 
@@ -131,7 +134,7 @@ async def open_run(store: HistoryReader, stored: StoredJournal) -> Run[Any]:
     """The `Run` of a whole stored journal, on top of the conversation that came before it."""
     inherited: Sequence[Message] = ()
     if (name := beginning_of(stored).conversation) is not None:
-        history = (await read_conversation(store, name)).history
+        history = (await read_conversation(store, name, store.read_history)).history
         inherited = history.messages[: history.starts.get(stored.run_id, 0)]
     record = await fold(stored, inherited)
     return stored_run(record, store, len(record.journal))

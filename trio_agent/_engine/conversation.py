@@ -1,6 +1,7 @@
 """Adds a new run to the end of a stored conversation."""
 
 import contextlib
+import functools
 from typing import Any
 
 import attrs
@@ -27,7 +28,9 @@ class Predecessors:
         """Raises `RunConflictError` if the latest run must not be followed yet."""
         if not hasattr(store, "read_history"):
             raise outdated(store, "does not subclass Store")
-        conversation = await use_store(store, read_conversation, store, name)
+        # The store's timeout is for each read. Folding a very long conversation may take longer.
+        read = functools.partial(use_store, store, store.read_history)
+        conversation = await read_conversation(store, name, read)
         if (last := conversation.last) is not None:
             latest = f"run {last.began.run_id} of conversation {name!r}"
             if conversation.held:
