@@ -1,10 +1,13 @@
 """What the bridge's tests share."""
 
 import asyncio
+import contextlib
 import functools
+import socket
 import threading
 
 import trio
+import uvicorn
 
 from trio_agent import ModelResponse, ToolCall, create_agent, define_tool
 from trio_agent.testing import ScriptedClient
@@ -24,6 +27,20 @@ async def until(condition):
     async with asyncio.timeout(60):
         while not condition():  # noqa: ASYNC110
             await asyncio.sleep(0.01)
+
+
+@contextlib.asynccontextmanager
+async def on_uvicorn(app):
+    """Serve `app` on a free port of loopback, and yield its address."""
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    with socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
+        serving = asyncio.create_task(server.serve([listener]))
+        await until(lambda: server.started)
+        try:
+            yield listener.getsockname()
+        finally:
+            server.should_exit = True
+            await serving
 
 
 def calling(name, **arguments):

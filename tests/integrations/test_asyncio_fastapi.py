@@ -2,18 +2,19 @@
 
 import asyncio
 import contextlib
-import socket
+import json
 
+import httpx2
 import trio
-import uvicorn
 from fastapi import FastAPI
 from fastapi.responses import StreamingResponse
 
 from trio_agent import create_agent, tool
+from trio_agent.integrations.asgi import create_app
 from trio_agent.integrations.asyncio import Bridge, call_asyncio
 from trio_agent.stores import open_store
 
-from .asyncio_support import Talker, calling, on_asyncio, until
+from .asyncio_support import Stuck, Talker, calling, on_asyncio, on_uvicorn, until
 
 
 @tool(require_approval=True)
@@ -79,16 +80,8 @@ async def serve(app):
             writer.close()
             await writer.wait_closed()
 
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
-    with socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
-        address = listener.getsockname()
-        serving = asyncio.create_task(server.serve([listener]))
-        await until(lambda: server.started)
-        try:
-            yield post
-        finally:
-            server.should_exit = True
-            await serving
+    async with on_uvicorn(app) as address:
+        yield post
 
 
 @on_asyncio
@@ -117,3 +110,32 @@ async def test_of_100_streams_those_whose_client_hangs_up_are_cancelled(tmp_path
         while await bridge.call(count) > before:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
     assert caplog.text == ""
+
+
+@on_asyncio
+async def test_the_web_app_mounts_over_the_bridge_and_a_hang_up_reaches_it(caplog):
+    @contextlib.asynccontextmanager
+    async def lifespan(site):
+        async with Bridge() as bridge:
+            chat = create_app(stuck.agent, client=stuck.client, max_body_bytes=1000)
+            site.mount("/agent", await chat.on_bridge(bridge))
+            yield
+
+    stuck = Stuck()
+    body = {
+        "threadId": "t",
+        "runId": "r",
+        "messages": [{"id": "1", "role": "user", "content": "Go"}],
+    }
+    async with (
+        on_uvicorn(FastAPI(lifespan=lifespan)) as (host, port),
+        httpx2.AsyncClient(base_url=f"http://{host}:{port}", trust_env=False) as http,
+    ):
+        async with http.stream("POST", "/agent/", json=body):
+            await until(stuck.started.is_set)
+        await until(stuck.cleaned.is_set)
+        again = await http.post("/agent/", json=body, timeout=60)
+        large = await http.post("/agent/", content=b" " * 2000, timeout=60)
+
+    last = json.loads(again.text.rpartition("data: ")[2])
+    assert (last["outcome"], large.status_code, caplog.text) == ({"type": "cancelled"}, 413, "")

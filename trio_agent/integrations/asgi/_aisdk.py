@@ -38,15 +38,22 @@ class _Approval(Wire, frozen=True):
 
 class _Part(Wire, frozen=True):
     type: str
+    id: str | None = None
+    data: Any = None
     text: str = ""
     url: str = ""
     media_type: str | None = None
     provider_metadata: dict[str, dict[str, Any]] | None = None
     tool_call_id: str | None = None
+    provider_executed: bool | None = None
     state: str | None = None
     output: Any = None
     error_text: str | None = None
     approval: _Approval | None = None
+
+    @property
+    def only_approves(self) -> bool:
+        return self.approval is not None and (self.tool_call_id or "").startswith(_STAND_IN)
 
     def upload(self) -> Upload:
         head, _, data = self.url.partition(",")
@@ -99,9 +106,9 @@ class AiSdkInput:
                 if part.approval and part.state == "approval-responded"
             ],
             outputs={
-                (part.tool_call_id or "").removeprefix(_STAND_IN): _output(part)
+                _target_of(part.tool_call_id or ""): _output(part)
                 for part in calls
-                if part.state in ("output-available", "output-error") and part.approval is None
+                if part.state in ("output-available", "output-error") and not part.only_approves
             },
             regenerate="yes" if regenerate else "no",
             tools=input.tools,
@@ -112,6 +119,14 @@ class AiSdkInput:
 
     def encoder(self, caller: Caller, reveal: frozenset[str]) -> "AiSdkEncoder":
         return AiSdkEncoder(self.request, self._continued, caller)
+
+
+def _stand_in_for(question: Question) -> str:
+    return f"{_STAND_IN}{question.id}:{question.target}"
+
+
+def _target_of(part_id: str) -> str:
+    return part_id.split(":", 2)[-1] if part_id.startswith(_STAND_IN) else part_id
 
 
 def _output(part: _Part) -> Output:
@@ -146,12 +161,17 @@ class AiSdkEncoder:
         self._lengths: dict[str, int] = {}
         self._states: dict[str, str | None] = {}
         self._last_step: set[str] = set()
+        self._handed_over: set[str] = set()  # calls that the client may be running now
         for part in continued.parts if continued else ():
             if part.type == "step-start":
                 self._last_step = set()
             elif part.tool_call_id:
                 self._states[part.tool_call_id] = part.state
                 self._last_step.add(part.tool_call_id)
+                if part.provider_executed is False:
+                    self._handed_over.add(part.tool_call_id)
+            elif part.type == "data-sub-agent-call" and part.id and isinstance(part.data, dict):
+                self._sub_agent_calls[part.id] = part.data
             elif id := (part.provider_metadata or {}).get(_PROVIDER, {}).get("id"):
                 self._lengths[str(id)] = self._lengths.get(str(id), 0) + len(part.text)
 
@@ -301,7 +321,7 @@ class AiSdkEncoder:
         still_open = {each.id for each in asked}
         for part in self._continued.parts if self._continued else ():
             id, approval = part.tool_call_id or "", part.approval
-            if not id.startswith(_STAND_IN) or approval is None or approval.id in still_open:
+            if not part.only_approves or approval is None or approval.id in still_open:
                 continue
             if part.state == "approval-responded" and approval.approved:
                 self._add("tool-output-available", toolCallId=id, output=None)
@@ -316,27 +336,22 @@ class AiSdkEncoder:
         """
         open_calls = {id for id in self._last_step if self._states[id] not in _ENDED}
         targets = {each.target for each in asked}
-        stand_ins = {_STAND_IN + target for target in targets}
-        prefix = "" if open_calls == targets else _STAND_IN
-        if open_calls not in (targets, stand_ins):
+        if open_calls not in (targets, set(map(_stand_in_for, asked))):
             self.start_step()
         for question in asked:
-            id, about, caller = prefix + question.target, question.about, self._caller
+            id = question.target if open_calls == targets else _stand_in_for(question)
+            about, caller = question.about, self._caller
             details = question.details(caller) | {"message": question.prompt(caller)}
             name, input = "review", details
             if isinstance(about, PendingToolCall):
                 name, input = about.call.name, about.input
             in_browser = question.wants_output and question.is_for(caller)
             fields = {"input": input, "providerExecuted": not in_browser}
-            if not (in_browser and self._was_handed_over(id)):
+            if id not in self._handed_over:
                 self._add_call("tool-input-available", id, name, **fields)
             if not question.wants_output:
                 approval = {"approvalId": question.id, "approvalDescriptor": details}
                 self._add("tool-approval-request", toolCallId=id, **approval)
-
-    def _was_handed_over(self, id: str) -> bool:
-        """Whether an earlier response gave the client this call, which it may be running now."""
-        return not self._step_is_due and self._states.get(id) == "input-available"
 
 
 def _about(agent: SubAgent) -> Json:

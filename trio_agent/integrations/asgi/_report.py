@@ -20,6 +20,7 @@ from ._transcript import Line, own_lines, was_cut_off
 
 Teller = Callable[["Report"], Awaitable[None]]
 
+_DELTAS = (DeltaEvent, ToolArgumentsDeltaEvent)
 _STATE_INTERVAL = 0.25  # seconds between looks at the state of a run that is at work
 
 
@@ -56,7 +57,7 @@ class Report:
                 if outbox.must_wait():
                     await outbox.wait()
                 tell(event)
-                if isinstance(event, DeltaEvent | ToolArgumentsDeltaEvent):
+                if isinstance(event, _DELTAS):
                     continue
                 if isinstance(event, RunEndedEvent) and not event.path:
                     run = event.run
