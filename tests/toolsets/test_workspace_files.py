@@ -211,6 +211,19 @@ async def test_a_change_during_a_pause_is_noticed_after_a_restart(folder, change
     assert (told(run)[-1], file.read_text(), run.state) == (CHANGED, "one\nTWO\nthree\n", None)
 
 
+@pytest.mark.parametrize("changed", [False, True])
+async def test_what_one_reply_has_read_and_edited_is_known_after_a_restart(folder, changed):
+    edits = [call("edit_file", path="a.txt", old=each, new=each.upper()) for each in ("one", "two")]
+    run = await run_in(folder, [call("read_file", path="a.txt"), *edits], require_approval=True)
+    for id in waiting(run):
+        async with new_process(folder) as agent:
+            run = Run.from_json(run.to_json())
+            run = await agent.continue_run(run, client=ScriptedClient("ok"), approvals=[id])
+        if changed and run.pause:
+            (folder / "a.txt").write_text("two of theirs")
+    assert (folder / "a.txt").read_text() == ("two of theirs" if changed else "ONE\nTWO\nthree\n")
+
+
 async def test_what_was_read_belongs_to_its_conversation(folder, tmp_path):
     async with (
         open_store(f"sqlite:///{tmp_path}/runs.db") as store,

@@ -1,6 +1,6 @@
 """Steps and the results of calls: read-only views of a record."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -173,6 +173,16 @@ def view_result(call: CallRecord, ended: j.CallEnded) -> ToolResult:
         calls=tuple(view_result(each, each.ended) for each in inner if each.ended),
         undo=view_result(undo, undo.ended) if undo and undo.ended else None,
     )
+
+
+def latest_results(record: Record) -> Iterator[ToolResult]:
+    """The completed calls of a run and of its durable tools, latest first, as they stand now."""
+    calls = [call for step in record.steps for call in step.calls.values()]
+    for call in calls:  # which grows as the calls inside are found
+        calls += call.calls.values()
+    calls.sort(key=lambda call: call.end_order, reverse=True)
+    endings = [(call, call.ended) for call in calls]
+    return (view_result(call, end) for call, end in endings if end and end.outcome == "completed")
 
 
 def view_step(record: Record, index: int) -> Step:

@@ -10,7 +10,7 @@ import functools
 import inspect
 import math
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
@@ -22,6 +22,7 @@ from .._core import events as e, journal as j
 from .._core.errors import AgentError, ToolCancelled, describe, logger, ungroup
 from .._core.model import Usage
 from .._core.record import CallRecord
+from .._core.steps import ToolResult, latest_results
 from .._schema.schema import Invalid
 from .._tools.callbacks import invoke
 from .._tools.checks import check_seconds, check_type
@@ -378,6 +379,12 @@ class Call:
             f"context.{method} works only inside a tool that has durable=True, and "
             f"{self.tool.id!r} does not"
         )
+
+    def earlier_results(self) -> Iterator[ToolResult]:
+        record = self.site.parts.record
+        if self._closed or (token := self.signal.token) is None:
+            return latest_results(record)
+        return trio.from_thread.run_sync(latest_results, record, trio_token=token)
 
     def change_state(self, fn: Callable[[], Any]) -> None:
         if self._closed or (token := self.signal.token) is None:

@@ -1,7 +1,7 @@
 """`ToolContext`: what a tool can see of its run, and do to it."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, Protocol
 
@@ -11,6 +11,7 @@ from typing_extensions import TypeVar, TypeVarTuple, Unpack
 from .._core.attachments import Attachment
 from .._core.messages import ToolCall
 from .._core.run import Output_co, Run
+from .._core.steps import ToolResult
 from .._schema.schema import Invalid
 from .._schema.values import to_json
 from .process import open_process
@@ -76,6 +77,7 @@ class Host(Protocol):
     def state(self) -> Any: ...
     @property
     def cleanup_timeout(self) -> float: ...
+    def earlier_results(self) -> Iterator[ToolResult]: ...
     def change_state(self, fn: Callable[[], Any]) -> None: ...
     def emit_progress(self, value: Any) -> None: ...
     def defer(self, fn: Callable[..., object], args: tuple[Any, ...]) -> None: ...
@@ -145,6 +147,14 @@ class ToolContext(Generic[Deps_co]):
     def state(self) -> Any:
         """A copy of the run's state. Change it with `update_state` or `set_state`."""
         return to_json(self._host.state)
+
+    def earlier_results(self) -> Iterator[ToolResult]:
+        """The results of this run's calls that have completed so far, the latest first.
+
+        Calls of the same reply and calls inside durable tools are included; a sub-agent's are not.
+        They come from the journal, so they are the same after a restart.
+        """
+        return self._host.earlier_results()
 
     def set_state(self, value: Any) -> None:
         """Replace the run's state.

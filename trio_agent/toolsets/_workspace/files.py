@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from trio_agent import File, Image, Message, ToolContext, ToolError
 from .._folder import MAX_FILE_BYTES, Folder, MissingFileError
 from .._pages import as_attachment, read_page
 from .._text import TextFile, common_ends, lines_of
-from .versions import RecentVersions, version_in, version_of
+from .versions import last_seen, version_of
 
 _MAX_COMPARED_LINES = 2000  # `difflib` can take quadratic time, or worse
 _CONTEXT_LINES = 3
@@ -26,12 +25,9 @@ class Files:
 
     folder: Folder
     messages: Sequence[Message] = ()
-    _recent: RecentVersions = attrs.Factory(RecentVersions)
-    # Held from reading a file until replacing it, so that parallel runs cannot lose an edit.
-    _lock: threading.Lock = attrs.Factory(threading.Lock)
 
     def read_file(
-        self, path: str, context: ToolContext, first_line: int = 1, max_lines: int = 2000
+        self, path: str, first_line: int = 1, max_lines: int = 2000
     ) -> str | tuple[str, Image | File]:
         """Read a text file, an image or a PDF. The note in brackets at the end is not part of it.
 
@@ -48,8 +44,7 @@ class Files:
             text, note = page.text, page.note
         else:
             text, note = "", f"{place} is attached"
-        with self._lock:
-            text += self._note_version(note, place, data, context)
+        text += _with_version(note, place, data)
         return text if attachment is None else (text, attachment)
 
     def write_file(self, path: str, content: str, context: ToolContext) -> str:
@@ -60,14 +55,13 @@ class Files:
             content: Its whole text.
         """
         place = self._locate_file(path)
-        with self._lock:
-            before = self._read_if_there(place)
-            after = _as_text(before, place).with_text(content).encode()
-            if after != before:  # they are equal when a call that was cut short runs again
-                self._check_unchanged(place, before, context)
-                self._replace(place, after, context)
-            verb = "Created" if before is None else "Wrote"
-            return self._note_version(f"{verb} {place}", place, after, context)
+        before = self._read_if_there(place)
+        after = _as_text(before, place).with_text(content).encode()
+        if after != before:  # they are equal when a call that was cut short runs again
+            self._check_unchanged(place, before, context)
+            self._replace(place, after, context)
+        verb = "Created" if before is None else "Wrote"
+        return _with_version(f"{verb} {place}", place, after)
 
     def edit_file(self, path: str, old: str, new: str, context: ToolContext) -> str:
         """Replace one piece of a text file. Read the file first.
@@ -78,12 +72,11 @@ class Files:
             new: The text to put in its place.
         """
         place = self._locate_file(path)
-        with self._lock:
-            before = self.folder.read(place)
-            self._check_unchanged(place, before, context)
-            after = TextFile.decode(before, place).edited(old, new, place).encode()
-            self._replace(place, after, context)
-            return self._note_version(f"Edited {place}", place, after, context)
+        before = self.folder.read(place)
+        self._check_unchanged(place, before, context)
+        after = TextFile.decode(before, place).edited(old, new, place).encode()
+        self._replace(place, after, context)
+        return _with_version(f"Edited {place}", place, after)
 
     def diff(self, tool_name: str, input: Mapping[str, Any]) -> str:
         """What a call of `write_file` or `edit_file` would change now. Raises `ToolError`."""
@@ -115,8 +108,7 @@ class Files:
     def _check_unchanged(self, place: Path, data: bytes | None, context: ToolContext) -> None:
         if data is None:  # creating a file again overwrites nobody's work
             return
-        seen = {version_in(self.messages, place), self._recent.get(context.run_id, place)} - {None}
-        if seen and version_of(place, data) not in seen:
+        if last_seen(place, context, self.messages) not in (None, version_of(place, data)):
             raise ToolError(
                 f"{place} has changed since it was read. Read it again first. Nothing was written."
             )
@@ -128,9 +120,9 @@ class Files:
         context.signal.raise_if_cancelled()
         self.folder.write(place, data)
 
-    def _note_version(self, note: str, place: Path, data: bytes, context: ToolContext) -> str:
-        self._recent.note(context.run_id, place, version := version_of(place, data))
-        return f"[{note}; version {version}]"
+
+def _with_version(note: str, place: Path, data: bytes) -> str:
+    return f"[{note}; version {version_of(place, data)}]"
 
 
 def _as_text(data: bytes | None, place: Path) -> TextFile:

@@ -171,13 +171,14 @@ async def open_workspace(
     instructions = await trio.to_thread.run_sync(_instructions, root, sandbox, agents_md)
     files, search = Files(root), Search(root)
     shell = Shell(root.root, program, tuple(pass_env), timeout)
+    one_change = trio.CapacityLimiter(1)  # so that parallel runs cannot lose an edit
     with lone_errors():
         async with trio.open_nursery() as nursery:
             jobs = Jobs(shell, nursery)
             tools = [
                 tool(files.read_file, read_only=True),
-                tool(files.write_file, idempotent=True, parallel_safe=False),
-                tool(files.edit_file, parallel_safe=False),
+                tool(files.write_file, idempotent=True, parallel_safe=False, limiter=one_change),
+                tool(files.edit_file, parallel_safe=False, limiter=one_change),
                 tool(search.list_files, read_only=True),
                 tool(search.search_files, read_only=True),
                 tool(shell.shell, parallel_safe=False),
