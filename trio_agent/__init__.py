@@ -99,6 +99,10 @@ from ._core.pauses import (
     PendingReview as PendingReview,
     PendingToolCall as PendingToolCall,
 )
+from ._core.requests import (
+    MessageRange as MessageRange,
+    RequestOutline as RequestOutline,
+)
 from ._core.run import (
     Run as Run,
     RunStatus as RunStatus,
@@ -111,6 +115,15 @@ from ._core.steps import (
 )
 from ._core.store import (
     Store as Store,
+)
+from ._core.timeline import (
+    Break as Break,
+    CallDecision as CallDecision,
+    CallHistory as CallHistory,
+    CallPeriod as CallPeriod,
+    HeldReply as HeldReply,
+    Timeline as Timeline,
+    TimelinePart as TimelinePart,
 )
 from ._engine.agent import (
     Agent as Agent,

@@ -4,6 +4,7 @@ import json
 import re
 from html.parser import HTMLParser
 
+import attrs
 import pytest
 import trio
 
@@ -17,9 +18,12 @@ from trio_agent import (
     Run,
     ToolCall,
     ToolContext,
+    ToolError,
     Usage,
+    clear_tool_results,
     create_agent,
     define_tool,
+    summarize_history,
     tool,
 )
 from trio_agent.integrations.trace import render_trace
@@ -66,6 +70,8 @@ async def support_run():
     )
     agent = create_agent(
         id="support-agent",
+        instructions="You work at a support desk. Check the facts before you refund.",
+        temperature=0.2,
         tools=[
             slow("fetch-ticket", 0.4, {"subject": "Charged twice", "order": "A-1187"}),
             slow("index-repository", 2, {"indexed": 248}, phases),
@@ -129,6 +135,63 @@ async def long_run(steps=1000):
     return await agent.run("go", client=ScriptedClient(*turns, "the end", latency=0.5))
 
 
+def booking_agent():
+    def undo(input, result, context):
+        return "released"
+
+    seat, hotel = slow("hold-seat", 1, undo=undo), slow("hold-hotel", 1, undo=undo)
+    charge = slow("charge", 1, require_approval=True)
+
+    @tool(durable=True)
+    async def book(context: ToolContext):
+        await context.call(seat)
+        await context.call(hotel)
+        await context.call(charge, {"cents": 4900})
+        await context.sleep(3600)
+        await context.wait_for("ticket", timeout=600)
+        await context.call(slow("confirm", 1, ToolError("sold out")))
+
+    return create_agent(id="travel", tools=[book])
+
+
+async def booking_runs():
+    """One run: waiting for an approval, for a timer, for a delivery, and undone."""
+    agent, client = booking_agent(), ScriptedClient(ToolCall("1", "book"), "Sorry.", latency=1)
+    runs = [await agent.run("Book it", client=client)]
+    runs.append(await agent.continue_run(runs[-1], client=client, approvals=["1/charge:1"]))
+    await trio.sleep(3600)
+    runs.append(await agent.continue_run(runs[-1], client=client))
+    [ticket] = runs[-1].pause.pending_tool_calls
+    outputs = {ticket.call.id: "T-1"}
+    return [*runs, await agent.continue_run(runs[-1], client=client, tool_outputs=outputs)]
+
+
+async def shaped_run(shape_history, steps=8, size=900):
+    def respond(request):
+        if not request.tools:
+            return "What has been read so far."
+        return next(replies, "done")
+
+    replies = (ToolCall(f"c{n}", "read", {"page": n}) for n in range(steps))
+    read = slow("read", 1, "x" * size, description="Reads a page. " * 20)
+    agent = create_agent(
+        id="reader",
+        instructions="Read every page. " * 20,
+        tools=[read],
+        shape_history=shape_history,
+        max_steps=steps + 1,
+    )
+    return await agent.run("Read my secret", client=ScriptedClient(respond, repeat=True, latency=1))
+
+
+def redact(view):
+    """Rewrites the input and every result."""
+    return [
+        each if each.role == "assistant" else attrs.evolve(each, text=f"[redacted {n}]")
+        for n, each in enumerate(view.messages)
+    ]
+
+
 def data_of(run):
     return json.loads(re.search(r'type="application/json">(.*?)</script>', render_trace(run))[1])
 
@@ -168,7 +231,7 @@ def test_progress_has_its_times(support):
 def test_a_retry_shares_the_lane_of_its_step(support):
     step = lanes_of(support)["step 2"]
     assert spans(step) == [("failed", 1, 1.3), ("backoff", 1.3, 1.8), ("replied", 1.8, 2.6)]
-    assert step["spans"][0]["note"] == "ModelError: 503: overloaded"
+    assert step["spans"][0]["note"] == "status 503 · ModelError: 503: overloaded"
     assert ["Input tokens", "1,104"] in step["details"]["facts"]
     assert ["Cost", "$0.003628"] in step["details"]["facts"]
 
@@ -188,7 +251,7 @@ def test_a_pause_shows_its_length_and_who_decided(support):
 
 
 def test_a_run_from_json_has_the_same_trace(support):
-    assert render_trace(Run.from_json(support.to_json())) == render_trace(support)
+    assert render_trace(Run.from_json(support.to_json(requests=True))) == render_trace(support)
 
 
 def test_a_run_cut_off_anywhere_is_drawn_with_a_lane_for_each_call(support):
@@ -274,7 +337,7 @@ async def test_a_handoff_and_a_review_have_lanes():
     lanes = lanes_of(run)
     assert lanes["handoff"]["hint"] == "to other"
     assert ["Agent", "other"] in lanes["step 2"]["details"]["facts"]
-    assert lanes["review"]["details"]["texts"] == [["Payload", str(2**70)]]
+    assert ["Payload", str(2**70)] in lanes["review"]["details"]["texts"]
 
 
 def test_run_content_adds_no_element_to_the_page(support):
@@ -292,3 +355,98 @@ def test_run_content_adds_no_element_to_the_page(support):
 def test_anything_but_a_run_is_refused(support):
     with pytest.raises(TypeError, match="takes a Run, not str"):
         render_trace(support.to_json())
+
+
+def test_nested_calls_waits_and_undos_are_drawn_under_their_durable_call():
+    book = lanes_of(run_seeded(booking_runs)[-1])["book"]
+    assert (book["status"], book["tag"]) == ("failed", "durable")
+    assert [(lane["name"], lane["status"], lane["tag"]) for lane in flatten(book["children"])] == [
+        ("hold-seat", "completed", "undone"),
+        ("undo hold-seat", "completed", ""),
+        ("hold-hotel", "completed", "undone"),
+        ("undo hold-hotel", "completed", ""),
+        ("charge", "completed", ""),
+        ("sleep", "completed", ""),
+        ("wait_for", "completed", "result supplied"),
+        ("confirm", "failed", ""),
+    ]
+    assert spans(book["children"][3])[0] == ("waiting", 4, 3604)
+
+
+def test_a_durable_run_cut_off_anywhere_gives_each_call_a_status():
+    document = json.loads(run_seeded(booking_runs)[-1].to_json(requests=True))
+    for length in range(1, len(document["journal"])):
+        run = Run.from_json(json.dumps(document | {"journal": document["journal"][:length]}))
+        lanes = flatten(data_of(run)["lanes"])
+        assert all(lane["status"] for lane in lanes if lane["kind"] in ("call", "wait", "undo"))
+
+
+def test_a_paused_or_waiting_run_says_what_it_waits_for():
+    runs = run_seeded(booking_runs)
+    waits = [[tuple(wait.values()) for wait in data_of(run)["waits"]] for run in runs]
+    assert waits[0] == [("approval", 'charge {"cents": 4900} (id 1/charge:1)', None)]
+    assert waits[1] == [("a timer", "book", runs[1].wake_at)]
+    [(what, subject, until)] = waits[2]
+    assert (what, "ticket" in subject, until) == ("a delivery", True, runs[2].wake_at)
+    assert waits[3] == []
+
+
+def test_each_failed_attempt_names_its_own_model_status_and_request_id():
+    def failure(model, status):
+        error = ModelError("no", status=status, request_id=f"req-{model}", retryable=status > 400)
+        error.model = model
+        return error
+
+    async def scenario():
+        client = ScriptedClient(failure("big", 529), failure("small", 400))
+        with pytest.raises(AgentError) as raised:
+            await create_agent(id="agent").run("go", client=client)
+        return raised.value.run
+
+    step = lanes_of(run_seeded(scenario))["step 1"]
+    assert [span["note"] for span in step["spans"] if span["kind"] == "failed"] == [
+        "big · status 529 · request id req-big · ModelError: no",
+        "small · status 400 · request id req-small · ModelError: no",
+    ]
+
+
+def test_a_call_that_ran_once_and_was_settled_by_hand_is_not_two_attempts():
+    agent = create_agent(id="agent", tools=[slow("pay", 1, OSError("disk"))])
+
+    async def scenario():
+        with pytest.raises(AgentError) as raised:
+            await agent.run("go", client=ScriptedClient(ToolCall("1", "pay")))
+        options = {"client": ScriptedClient("done"), "tool_outputs": {"1": "paid"}, "by": "Ada"}
+        return await agent.continue_run(raised.value.run, **options)
+
+    pay = lanes_of(run_seeded(scenario))["pay"]
+    assert (pay["status"], pay["tag"]) == ("completed", "result supplied")
+    assert ["Decision", "result supplied by Ada"] in pay["details"]["facts"]
+    assert ["Earlier error", "OSError: disk"] in pay["details"]["texts"]
+
+
+@pytest.mark.parametrize(
+    ("costs", "shown"),
+    [
+        ([0.0268], "$0.0268"),
+        ([0.0000012], "$0.0000012"),
+        ([0.0], "$0"),
+        ([None], "not known"),
+        ([None, 0.5], "at least $0.5000"),
+    ],
+)
+async def test_a_tiny_or_partial_cost_is_shown_as_what_it_is(costs, shown):
+    replies = [ModelResponse("", [ToolCall("1", "t")], Usage(1, 1, cost=c)) for c in costs[:-1]]
+    client = ScriptedClient(*replies, ModelResponse("done", usage=Usage(1, 1, cost=costs[-1])))
+    run = await create_agent(id="agent", tools=[slow("t", 0)]).run("go", client=client)
+    assert data_of(run)["cost"] == shown
+
+
+@pytest.mark.parametrize(
+    "shape_history", [None, redact, clear_tool_results(1000), summarize_history(2000)]
+)
+def test_the_page_grows_in_proportion_to_the_steps(shape_history):
+    def size(steps):
+        return len(json.dumps(data_of(run_seeded(lambda: shaped_run(shape_history, steps, 300)))))
+
+    assert size(120) < 2.2 * size(60)

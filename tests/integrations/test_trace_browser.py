@@ -2,10 +2,17 @@ import re
 
 import pytest
 
+from trio_agent import (
+    ToolCall,
+    clear_tool_results,
+    create_agent,
+    summarize_history,
+    trim_history,
+)
 from trio_agent.integrations.trace import render_trace
-from trio_agent.testing import run_seeded
+from trio_agent.testing import ScriptedClient, run_seeded
 
-from .test_trace import hostile_run, long_run, support_run
+from .test_trace import booking_runs, hostile_run, long_run, redact, shaped_run, slow, support_run
 
 pytestmark = pytest.mark.server
 
@@ -57,7 +64,7 @@ def test_messages_tokens_and_cost_are_a_click_away(visit):
     for expected in ("1,104", "$0.003628", "503: overloaded", "I'll look at the billing service."):
         assert expected in page.inner_text("#panel")
     lane(page, "auditor").click()
-    assert "1,188" in page.inner_text("#panel")
+    assert "1,108" in page.inner_text("#panel")
     page.click("#tab-messages")
     assert page.locator("#panel pre").last.text_content().endswith("has been refunded.")
 
@@ -83,7 +90,8 @@ def test_the_filters_keep_matching_lanes_and_their_parents(visit):
     assert page.locator(".name").all_inner_texts() == ["step 2", "download-logs"]
     page.uncheck("#problems")
     page.fill("#filter", "RISK")
-    assert page.locator(".name").all_inner_texts() == ["step 3", "auditor", "step 1", "check-fraud"]
+    found = ["step 3", "auditor", "step 1", "check-fraud", "step 2"]  # the last was sent the result
+    assert page.locator(".name").all_inner_texts() == found
 
 
 def test_hostile_content_stays_text_wherever_it_is_shown(visit):
@@ -110,6 +118,181 @@ def test_a_thousand_steps_draw_only_the_rows_in_sight_and_the_last_can_be_reache
     left, right = extent(page, "step 1000", "replied")
     assert right - left > 300
     assert page.locator(".lane").count() < 400
+
+
+def headings(page):
+    """The title of each message of the selected step's request, with its marks."""
+    return (
+        page.locator(".part")
+        .last.locator("h3")
+        .evaluate_all(
+            """(all) => all.map((it) =>
+            [...it.querySelectorAll("bdi, .badge")].map((each) => each.textContent))"""
+        )
+    )
+
+
+def test_a_step_shows_the_instructions_settings_tools_and_messages_that_it_was_sent(visit):
+    page = visit(support_run)
+    lane(page, "step 2").click()
+    page.locator("summary", has_text="fetch-ticket").click()
+    for expected in ("Check the facts before", "temperature: 0.2", "8 tools", '"type": "object"'):
+        assert expected in page.inner_text("#panel")
+    assert headings(page) == [
+        ["1. user"],
+        ["2. assistant"],
+        ["3. result of fetch-ticket · step 1 · id fetch-ticket"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shape_history", "marks"),
+    [
+        (trim_history(1200), {"left out", "added"}),
+        (clear_tool_results(500), {"rewritten"}),
+        (summarize_history(1500), {"left out", "added"}),
+        (redact, {"rewritten"}),
+    ],
+)
+def test_each_step_shows_exactly_its_messages_and_how_they_were_shaped(visit, shape_history, marks):
+    run = run_seeded(lambda: shaped_run(shape_history))
+
+    async def scenario():
+        return run
+
+    page = visit(scenario)
+    for step in run.steps:
+        lane(page, f"step {step.index + 1}").click()
+        shown = page.locator(".part").last.locator("section.text > pre").all_text_contents()
+        calls = [[f"→ {c.name} {c.arguments}" for c in m.tool_calls] for m in step.request.messages]
+        assert shown == [
+            m.text + "".join(c) for m, c in zip(step.request.messages, calls, strict=True)
+        ]
+    assert {mark for _, *found in headings(page) for mark in found} == marks
+
+
+def test_a_summary_request_has_a_lane_with_what_it_was_sent(visit):
+    page = visit(lambda: shaped_run(summarize_history(1500)))
+    lane(page, "summary").click()
+    assert "What has been read so far." in page.text_content("#panel")
+    assert "xxxx" in page.locator(".part").last.text_content()
+
+
+async def paused_booking():
+    return (await booking_runs())[0]
+
+
+async def undone_booking():
+    return (await booking_runs())[-1]
+
+
+def test_a_paused_run_says_at_the_top_what_it_waits_for(visit):
+    page = visit(paused_booking)
+    assert page.inner_text("#waits").startswith('Waiting for approval: charge {"cents": 4900}')
+
+
+def test_a_result_in_messages_names_its_call_and_step_and_shows_an_error(visit):
+    page = visit(support_run)
+    page.click("#tab-messages")
+    [heading] = page.locator("h3", has=page.locator(".badge.failed")).all()
+    assert "result of download-logs · step 2" in heading.text_content()
+
+
+@pytest.mark.parametrize("scenario", [undone_booking, lambda: shaped_run(redact, 2)])
+def test_the_filter_matches_every_text_of_a_lane_and_of_its_panel(visit, scenario):
+    missed = visit(scenario).evaluate(
+        """() => [...document.querySelectorAll(".lane")].flatMap(({ id }) => {
+            const filter = document.getElementById("filter");
+            const type = (text) => {
+                filter.value = text;
+                filter.dispatchEvent(new Event("input"));
+            };
+            type("");
+            document.getElementById(id).click();
+            const parts = `#${id} span, #panel :is(h2, dt, dd, pre, .badge, h3 bdi, summary bdi)`;
+            const texts = [...document.querySelectorAll(parts)].map((it) => it.textContent);
+            return [...new Set(texts)].filter((text) => {
+                type(text.replaceAll("\\n", " "));
+                return !document.getElementById(id);
+            });
+        })"""
+    )
+    assert missed == []
+
+
+def test_clearing_the_filter_keeps_the_selection_in_view(visit):
+    page = visit(lambda: long_run(60))
+    page.fill("#filter", "n: 50")
+    lane(page, "work").click()
+    page.fill("#filter", "")
+    row, scroller = (page.locator(s).bounding_box() for s in ("[aria-selected=true]", "#scroller"))
+    assert scroller["y"] < row["y"] < scroller["y"] + scroller["height"] - row["height"]
+
+
+@pytest.mark.parametrize("focus", ["#filter", "#tab-run", "#problems", "#splitter"])
+def test_escape_goes_back_wherever_the_focus_is(visit, focus):
+    page = visit(support_run)
+    lane(page, "fetch-docs").dblclick()
+    page.fill("#filter", "docs")
+    page.press(focus, "Escape")
+    assert (page.is_hidden("#reset"), page.input_value("#filter")) == (True, "")
+
+
+def answering(result):
+    agent = create_agent(id="agent", tools=[slow("read", 1, result)])
+    return lambda: agent.run("שלום, עולם!", client=ScriptedClient(ToolCall("1", "read"), "done"))
+
+
+def test_a_long_text_is_copied_whole_and_exactly(visit):
+    page = visit(answering(text := "é\x1b" * 15_000))
+    lane(page, "read").click()
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.get_by_role("button", name="Copy").click()
+    page.get_by_role("button", name="Copied").wait_for()
+    assert page.evaluate("navigator.clipboard.readText()") == text
+
+
+def test_the_panel_is_resized_by_dragging_and_by_keys(visit):
+    page = visit(support_run)
+    page.hover("#splitter")
+    page.mouse.down()
+    page.mouse.move(640, 400)
+    page.mouse.up()
+    assert page.locator("aside").bounding_box()["width"] == pytest.approx(640, abs=2)
+    page.press("#splitter", "ArrowLeft")
+    assert page.locator("aside").bounding_box()["width"] == pytest.approx(704, abs=2)
+
+
+X_OF = """(element, character) => {
+  const texts = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);
+  while (texts.nextNode() && !texts.currentNode.data.includes(character));
+  const [range, at] = [new Range(), texts.currentNode.data.indexOf(character)];
+  range.setStart(texts.currentNode, at);
+  range.setEnd(texts.currentNode, at + 1);
+  return range.getBoundingClientRect().x;
+}"""
+
+
+def test_right_to_left_text_ends_on_the_left_and_leaves_its_json_in_order(visit):
+    page = visit(answering({"a": "שלום!", "b": 1}))
+    lane(page, "input").click()
+    for text in (page.locator("#panel pre"), lane(page, "input").locator(".hint")):
+        assert text.evaluate(X_OF, "!") < text.evaluate(X_OF, "ש")
+    lane(page, "read").click()
+    places = [page.locator("#panel pre").last.evaluate(X_OF, each) for each in ":!ש,"]
+    assert places == sorted(places)
+
+
+@pytest.mark.parametrize("scenario", [support_run, paused_booking, undone_booking, hostile_run])
+def test_on_a_phone_nothing_overflows_and_names_are_whole(visit, scenario):
+    page = visit(scenario)
+    page.set_viewport_size({"width": 390, "height": 844})
+    lane(page, "step 1").click()
+    beyond = """() => [...document.querySelectorAll("body *:not(.hint *, .name *)")]
+        .filter((it) => it.getBoundingClientRect().right > 390.5).map((it) => it.outerHTML)"""
+    cut = """() => [...document.querySelectorAll(".name")]
+        .filter((it) => it.scrollWidth > it.clientWidth && it.clientWidth < 250).length"""
+    assert (page.evaluate(beyond), page.evaluate(cut)) == ([], 0)
 
 
 CONTRASTS = """() => {

@@ -81,7 +81,7 @@ def view_pause(record: Record) -> Pause | None:
             input = call.input if waits.input is UNSET else waits.input
             call = ToolCall(each.id, call.name, call.arguments)
             pending.append(PendingToolCall(call, kind, input, waits.at, waits.until))
-    if reviews := tuple(map(_view_review, held_steps(record))):
+    if reviews := tuple(map(view_review, held_steps(record))):
         first = reviews[0]
         return Pause(first.reason, first.payload, tuple(pending), first.reply, reviews)
     if pending:
@@ -90,7 +90,7 @@ def view_pause(record: Record) -> Pause | None:
     return Pause("sleep") if sleeping else None
 
 
-def _view_review(held: HeldStep) -> PendingReview:
+def view_review(held: HeldStep) -> PendingReview:
     calls = [call.call for call in held.record.open_calls()]
     review, reply = held.review, Message("assistant", held.step.reply.response.text, calls)
     return PendingReview(

@@ -13,6 +13,7 @@ its messages are in the run already, so `messages` is a list of two kinds of ite
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import msgspec
 
 from . import journal as j
@@ -90,25 +91,83 @@ def _is_shown_as(original: Message, sent: Message, text: str | None) -> bool:
     return original is sent or (original.id == sent.id and original == sent)
 
 
+@attrs.frozen
+class MessageRange:
+    """Messages that were sent as the conversation has them: `messages[start:stop]`."""
+
+    start: int
+    """The index of the first."""
+    stop: int
+    """The index after the last."""
+    cleared_to: str | None = None
+    """If set, this was sent instead of each tool's result that is not pinned, and is longer than
+    this or has attachments."""
+
+
+@attrs.frozen
+class RequestOutline:
+    """A request that refers to the conversation, and does not repeat it."""
+
+    settings: ModelRequest
+    """The request without its messages. Steps in a row share one object until it changes."""
+    messages: tuple[MessageRange | Message, ...]
+    """What was sent, in order. A `Message` here is one that a hook made or changed."""
+    available: int
+    """How many messages the conversation had at the time."""
+
+
+class OutlineReader:
+    """Reads a run's stored requests in order, and decodes what they share only once."""
+
+    def __init__(self, conversation: Sequence[Message], origin: int) -> None:
+        self._conversation, self._origin = conversation, origin
+        self._messages: dict[int, Message] = {}  # by the `id()` of items that the record keeps
+        self._stored: dict[str, Any] = {}
+        self._settings = ModelRequest()
+
+    def read(self, stored: dict[str, Any], available: int) -> RequestOutline | None:
+        """The outline of `stored`, or `None` if its messages have been deleted."""
+        parts: list[MessageRange | Message] = []
+        for item in stored["messages"]:
+            if isinstance(item, dict):
+                if id(item) not in self._messages:
+                    self._messages[id(item)] = j.decode(encode(item), Message)
+                parts.append(self._messages[id(item)])
+                continue
+            start, stop, first_id, *texts = item
+            start, stop = self._origin + start, available if stop is None else self._origin + stop
+            if not 0 <= start < min(stop, available) or self._conversation[start].id != first_id:
+                return None
+            parts.append(MessageRange(start, stop, *texts))
+        return RequestOutline(self._read_settings(stored), tuple(parts), available)
+
+    def _read_settings(self, stored: dict[str, Any]) -> ModelRequest:
+        before, self._stored = self._stored, {**stored, "messages": None}
+        if self._stored != before:
+            tools = self._settings.tools
+            if stored["tools"] != before.get("tools"):
+                tools = tuple(ToolDefinition(*msgspec.to_builtins(t)) for t in stored["tools"])
+            self._settings = ModelRequest(
+                tools=tools,
+                stop=tuple(stored.get("stop", ())),
+                **{name: copy_json(stored.get(name)) for name in _SETTINGS},
+            )
+        return self._settings
+
+
 def read_request(
     stored: dict[str, Any], conversation: Sequence[Message] = (), origin: int = 0
 ) -> ModelRequest | None:
     """The request that was stored, or `None` if its messages have been deleted."""
+    if (outline := OutlineReader(conversation, origin).read(stored, len(conversation))) is None:
+        return None
     messages: list[Message] = []
-    for item in stored["messages"]:
-        if isinstance(item, dict):
-            messages.append(j.decode(encode(item), Message))
+    for part in outline.messages:
+        if isinstance(part, Message):
+            messages.append(part)
             continue
-        start, stop, first_id, *texts = item
-        found = conversation[origin + start : None if stop is None else origin + stop]
-        if origin + start < 0 or not found or found[0].id != first_id:
-            return None
-        for text in texts:
+        found = conversation[part.start : part.stop]
+        if (text := part.cleared_to) is not None:
             found = [cleared(each, text) if can_clear(each, text) else each for each in found]
         messages += found
-    return ModelRequest(
-        messages=tuple(messages),
-        tools=tuple(ToolDefinition(*msgspec.to_builtins(tool)) for tool in stored["tools"]),
-        stop=tuple(stored.get("stop", ())),
-        **{name: copy_json(stored.get(name)) for name in _SETTINGS},
-    )
+    return attrs.evolve(outline.settings, messages=tuple(messages))

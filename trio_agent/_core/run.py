@@ -18,6 +18,7 @@ from .model import Usage
 from .pauses import Pause, view_pause
 from .record import Record
 from .steps import Step, view_steps
+from .timeline import Timeline, view_timeline
 
 Output_co = TypeVar("Output_co", covariant=True, default=Any)
 
@@ -153,6 +154,11 @@ class Run(Generic[Output_co]):
     def steps(self) -> tuple[Step, ...]:
         """One step for each reply of the model."""
         return view_steps(self._record)
+
+    @functools.cached_property
+    def timeline(self) -> Timeline:
+        """Each wait, attempt, decision and pause with its times, at any depth."""
+        return view_timeline(self._record)
 
     @functools.cached_property
     def items(self) -> tuple[Item, ...]:

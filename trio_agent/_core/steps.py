@@ -208,8 +208,8 @@ def view_step(record: Record, index: int) -> Step:
         step.reply.requested_at,
         step.reply.at,
         step.review.by if step.review else None,
-        tuple([_view_attempt(each) for each in step.lead_up if type(each) is j.RequestFailed]),
-        tuple([_view_side_request(each) for each in step.lead_up if type(each) is j.Spent]),
+        tuple([view_attempt(each) for each in step.lead_up if type(each) is j.RequestFailed]),
+        tuple([view_side_request(each) for each in step.lead_up if type(each) is j.Spent]),
     )
     if (stored := step.request) is not None:
         messages, end, origin = record.messages, step.position, record.input_index
@@ -219,13 +219,13 @@ def view_step(record: Record, index: int) -> Step:
     return view
 
 
-def _view_attempt(entry: j.RequestFailed) -> FailedAttempt:
+def view_attempt(entry: j.RequestFailed) -> FailedAttempt:
     return FailedAttempt(
         entry.error, entry.model, entry.status, entry.request_id, entry.requested_at, entry.at
     )
 
 
-def _view_side_request(entry: j.Spent) -> SideRequest:
+def view_side_request(entry: j.Spent) -> SideRequest:
     request = None if entry.request is None else read_request(entry.request)
     return SideRequest(request, entry.text, entry.usage, entry.requested_at, entry.at)
 

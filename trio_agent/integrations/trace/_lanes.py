@@ -1,22 +1,35 @@
-"""From a run's journal, in its public JSON form, to the lanes of a timeline. No I/O.
-
-Times are seconds since the run began. An entry without one happened at the latest time so far.
-Values become text here, since JavaScript would round their large numbers.
-"""
+"""From a run's timeline to the lanes of the page. Times become seconds since the run began."""
 
 import json
-from typing import Any, Literal
+from typing import Literal
 
 import attrs
-import msgspec
 
-from trio_agent import Run, Usage
+from trio_agent import (
+    Break,
+    CallHistory,
+    CallPeriod,
+    FailedAttempt,
+    HeldReply,
+    Message,
+    SideRequest,
+    Step,
+    Timeline,
+    Usage,
+)
 
-from ._details import Details, describe_message, describe_reply, describe_usage
+from ._details import Details, describe_attachments, describe_message
+from ._requests import Conversation, Library
 
-Entry = dict[str, Any]
-
-_NOTICEABLE = 0.005  # a shorter wait for a slot is the engine's own bookkeeping
+WAITS = {
+    "approval": "approval",
+    "hitl": "a person's answer",
+    "manual": "a result from the application",
+    "interrupted": "a decision, since it was interrupted and may have happened",
+    "delivery": "a delivery",
+    "sleep": "a timer",
+    "nested": "the calls inside it",
+}
 _DECISIONS = {
     "approval": "approved",
     "edit": "approved with an edit",
@@ -24,9 +37,17 @@ _DECISIONS = {
     "rejection": "rejected",
     "output": "result supplied",
 }
+_BREAKS = {
+    "waiting_for_human": "paused",
+    "waiting": "waiting",
+    "lost": "process lost",
+    "released": "shut down",
+}
+_NOTICEABLE = 0.005  # a shorter wait for a slot is the engine's own bookkeeping
+_HINT_LENGTH = 200
 
 
-@attrs.define
+@attrs.frozen
 class Span:
     """A stretch of a lane. `kind` is an outcome, or what was being waited for."""
 
@@ -38,247 +59,276 @@ class Span:
 
 @attrs.define
 class Lane:
-    kind: Literal["message", "model", "call", "pause", "event"]
+    """One row of the page. `tag` is shown if its status is not worth a badge."""
+
+    kind: Literal["message", "model", "call", "wait", "undo", "pause", "event"]
     name: str
     hint: str = ""
     status: str = ""
+    tag: str = ""
     spans: list[Span] = attrs.Factory(list)
     progress: list[tuple[float, str]] = attrs.Factory(list)
-    usage: Usage | None = None
+    request: int | None = None  # an index into `Library.requests`
     details: Details = attrs.Factory(Details)
     children: list["Lane"] = attrs.Factory(list)
 
 
-@attrs.define
+@attrs.frozen
 class Clock:
+    """Turns the times of a run into those of the page."""
+
     origin: float
-    now: float = 0
+    latest: float
 
-    def read(self, timestamp: float) -> float:
-        at = max(round(timestamp - self.origin, 6), 0)
-        self.now = max(self.now, at)
-        return at
-
-
-@attrs.define
-class _Call:
-    """A call that has no result yet. It has been in `state` `since` then."""
-
-    lane: Lane
-    since: float
-    state: str = "queued"
-    note: str = ""
-    child: "_Fold | None" = None
-
-    def move(self, state: str, at: float, note: str = "") -> None:
-        """Draw the stretch that ends `at`, and begin the next."""
-        if self.state != "queued" or at - self.since >= _NOTICEABLE:
-            self.lane.spans.append(Span(self.state, self.since, max(at, self.since), self.note))
-        self.state, self.since, self.note = state, at, note
+    def read(self, timestamp: float | None) -> float:
+        """Seconds since the run began. `None` stands for the latest time that is known."""
+        return max(round((self.latest if timestamp is None else timestamp) - self.origin, 6), 0)
 
 
-class _Fold:
-    """Draws the journal of one agent. A sub-agent has its own, which draws into its call's lane."""
+def draw_lanes(timeline: Timeline, clock: Clock, library: Library) -> list[Lane]:
+    """The lanes of a whole run. Its conversation becomes the first of `library`."""
+    return _AgentLanes(timeline, clock, library, nested=False).draw()
 
-    def __init__(self, lanes: list[Lane], clock: Clock, nested: bool = False) -> None:
-        self._lanes = lanes
-        self._clock = clock
-        self._nested = nested
-        self._calls: dict[str, _Call] = {}
-        self._request: Lane | None = None  # a step whose attempts have all failed so far
-        self._ended: Entry | None = None
-        self._agent_id = ""
+
+class _AgentLanes:
+    """Draws what one agent did. A sub-agent has its own, whose lanes go under its call."""
+
+    def __init__(self, timeline: Timeline, clock: Clock, library: Library, nested: bool) -> None:
+        self._timeline, self._clock, self._library, self._nested = timeline, clock, library, nested
+        self._conversation = Conversation(timeline, library)
+        self._lanes: list[Lane] = []
+        self._failures: list[FailedAttempt] = []  # those that have no lane yet
+        self._agent_id = timeline.agent_id
         self._steps = 0
 
-    def apply(self, entry: Entry) -> None:
-        before = self._clock.now
-        at = self._clock.read(entry["at"]) if "at" in entry else before
-        match entry["type"]:
-            case "began" | "handed_off":
-                self._agent_id = entry["agent_id"]
-                if entry["type"] == "handed_off":
-                    self._mark("event", "handoff", f"to {self._agent_id}", at)
-            case "input":
-                message = entry["message"]
-                lane = self._mark("message", "input", message.get("text", ""), at)
-                lane.details.texts.append(("Message", describe_message(message)))
-            case "input_refused":
-                self._mark("event", "guardrail", "refused the input", at).status = "rejected"
-            case "spent":
-                lane = self._mark("event", "other usage", "a summary, or a refused reply", at)
-                lane.usage = Usage(**entry["usage"])
-                lane.details.facts += describe_usage(lane.usage)
-            case "reviewed" if "reason" in entry:
-                lane = self._mark("event", "review", entry["reason"], at)
-                lane.details.add_text("Payload", entry.get("payload"))
-            case "request_failed":
-                kind = "cancelled" if entry["error"] == "cancelled" else "failed"
-                self._attempt(entry, entry["model"], kind, at, entry["error"])
-            case "replied":
-                self._reply(entry, at)
-            case "ended":
-                self._end(entry, at)
-            case "resumed":
-                self._resume(entry, before, at)
-            case _ if "call_id" in entry:
-                self._advance(self._calls[entry["call_id"]], entry, at)
+    def draw(self) -> list[Lane]:
+        for part in self._timeline.parts:
+            match part:
+                case Message():
+                    self._draw_input(part)
+                case FailedAttempt():
+                    self._failures.append(part)
+                case SideRequest():
+                    self._draw_side_request(part)
+                case Step():
+                    self._draw_step(part)
+                case HeldReply():
+                    self._draw_review(part)
+                case Break():
+                    self._draw_break(part)
+                case Usage():
+                    hint = "a run inside a tool, or a refused reply"
+                    self._mark("other usage", hint, self._latest()).details.add_usage(part)
+        self._draw_unanswered_request()
+        self._draw_handoff(self._timeline.active_agent_id)
+        return self._lanes
 
-    def finish(self) -> None:
-        """Draw the calls that are still open."""
-        for call in self._calls.values():
-            self._close(call)
+    def _latest(self) -> float:
+        """When the last lane, or the last of its calls, ended."""
+        lanes = [lane for last in self._lanes[-1:] for lane in (last, *last.children)]
+        ends = [span.end for lane in lanes for span in lane.spans]
+        return max(ends, default=self._clock.read(self._timeline.started_at))
 
-    def _close(self, call: _Call) -> None:
-        unstarted = call.state in ("queued", "idle") and not call.lane.status
-        if call.state in ("running", "waiting") or unstarted:
-            call.lane.status = "not_started" if unstarted else call.state
-        call.move("idle", self._clock.now)
-        call.lane.spans = [span for span in call.lane.spans if span.kind != "idle"]
-        if call.child is not None:
-            call.child.finish()
-
-    def _mark(self, kind: Literal["message", "event"], name: str, hint: str, at: float) -> Lane:
-        self._lanes.append(lane := Lane(kind, name, hint[:200], spans=[Span("moment", at, at)]))
+    def _mark(self, name: str, hint: str, at: float) -> Lane:
+        lane = Lane("event", name, hint[:_HINT_LENGTH], spans=[Span("moment", at, at)])
+        self._lanes.append(lane)
         return lane
 
-    def _attempt(self, entry: Entry, model: str | None, kind: str, at: float, note: str) -> Lane:
-        start = self._clock.read(entry["requested_at"])
-        if self._request is None:
-            self._request = Lane("model", f"step {self._steps + 1}")
-            self._request.details.facts.append(("Agent", self._agent_id))
-            self._lanes.append(self._request)
-        lane = self._request
-        if lane.spans and start > lane.spans[-1].end:
-            lane.spans.append(Span("backoff", lane.spans[-1].end, start))
-        if not (lane.spans and kind == "cancelled" == lane.status):  # the text so far, journalled
-            lane.spans.append(Span(kind, start, max(at, start), note))
-        lane.hint, lane.status = model or lane.hint, kind
-        return lane
+    def _draw_input(self, message: Message) -> None:
+        name = "correction" if message.from_library else "input"
+        lane = self._mark(name, message.text, self._clock.read(message.created_at))
+        lane.kind = "message"
+        lane.details.add_text("Message", describe_message(message))
 
-    def _reply(self, entry: Entry, at: float) -> None:
-        response = entry["response"]
-        kind = "cancelled" if response.get("finish_reason") == "cancelled" else "replied"
-        lane = self._attempt(entry, response.get("model"), kind, at, "")
-        lane.usage = Usage(**response.get("usage", {}))
-        describe_reply(lane.details, response, lane.usage)
-        self._request, self._steps = None, self._steps + 1
-        for call in response.get("tool_calls", ()):
-            arguments = call.get("arguments", "{}")
-            child = Lane("call", call["name"], "" if arguments == "{}" else arguments[:200])
-            child.details.facts.append(("Call id", call["id"]))
-            child.details.add_json("Input", arguments)
-            lane.children.append(child)
-            self._calls[call["id"]] = _Call(child, at)
-
-    def _advance(self, call: _Call, entry: Entry, at: float) -> None:
-        match entry["type"]:
-            case "call_started":
-                call.move("running", at)
-            case "call_withdrawn":
-                call.state = "queued"
-            case "call_waits":
-                if call.state == "running":
-                    call.state = "paused"
-                call.move("waiting", at, entry["kind"].replace("_", "-"))
-            case "decided":
-                call.move("queued", at)
-                who = f" by {entry['by']}" if entry.get("by") else ""
-                call.lane.details.facts.append(("Decision", _DECISIONS[entry["decision"]] + who))
-                if "arguments" in entry:
-                    call.lane.hint = entry["arguments"][:200]
-                    call.lane.details.add_json("Edited input", entry["arguments"])
-            case "nested":
-                call.child = call.child or _Fold(call.lane.children, self._clock, nested=True)
-                call.child.apply(entry["entry"])
-            case "call_ended":
-                self._end_call(call, entry, at)
-
-    def _end_call(self, call: _Call, entry: Entry, at: float) -> None:
-        lane = call.lane
-        if call.state != "running":  # it was decided by a person, or never reached its tool
-            call.move("running", at)
-        call.state = lane.status = entry["outcome"]
-        call.move("idle", at)
-        lane.progress += [
-            (self._clock.read(when), json.dumps(value, ensure_ascii=False))
-            for when, value in entry.get("progress", ())
-        ]
-        if dropped := entry.get("progress_dropped"):
-            lane.details.facts.append(("Earlier progress", f"{dropped:,} reports not kept"))
-        lane.details.add_text("Error", entry.get("error"))
-        lane.details.add_text("Result", entry.get("result"))
-        if attachments := entry.get("attachments"):
-            lane.details.add_text("Attachments", describe_message({"attachments": attachments}))
-        if agent_id := entry.get("hands_to"):
+    def _draw_handoff(self, agent_id: str) -> None:
+        if agent_id != self._agent_id:
             self._agent_id = agent_id
-            self._mark("event", "handoff", f"to {agent_id}", at)
-        if entry.get("told", True):
-            self._close(self._calls.pop(entry["call_id"]))
+            self._mark("handoff", f"to {agent_id}", self._latest())
 
-    def _end(self, entry: Entry, at: float) -> None:
-        self._ended, self._request = entry, None
-        for call in self._calls.values():
-            if call.state == "queued":
-                call.move("idle", at)
-        if entry["status"] not in ("completed", "waiting_for_human"):
-            why = entry.get("error") or entry.get("reason") or ""
-            lane = self._mark("event", self._agent_id, why, at)
-            lane.status = entry["status"]
-            lane.details.add_text("Error" if "error" in entry else "Reason", why or None)
+    def _draw_review(self, held: HeldReply) -> None:
+        review = held.review
+        start = self._latest() if review.since is None else self._clock.read(review.since)
+        lane = self._mark("review", review.reason, start)
+        lane.spans = [Span("waiting", start, max(start, self._clock.read(held.decided_at)))]
+        lane.status = {None: "waiting", True: "completed", False: "rejected"}[held.accepted]
+        if held.accepted is not None:
+            decision = "accepted" if held.accepted else "refused"
+            lane.details.add_fact("Decision", decision + _by(held.by))
+        lane.details.add_text("Reason", review.reason)
+        lane.details.add_text("Payload", review.payload)
+        lane.details.add_text("Held reply", describe_message(review.reply))
 
-    def _resume(self, entry: Entry, before: float, at: float) -> None:
-        ended, self._ended, self._request = self._ended, None, None
-        if ended is None:
-            self._lose(before)
-        for call in self._calls.values():
-            if call.state == "idle":
-                call.move("queued", at)
-        if not self._nested:
-            waited = ended is not None and ended["status"] == "waiting_for_human"
-            name = "paused" if waited else "not running" if ended else "process lost"
-            by = f"continued by {entry['by']}" if entry.get("by") else "then continued"
-            self._lanes.append(
-                Lane("pause", name, by, spans=[Span("pause", before, max(at, before))])
-            )
+    def _draw_break(self, pause: Break) -> None:
+        self._draw_unanswered_request()
+        start = self._clock.read(pause.start)
+        if pause.status in ("stopped", "failed", "cancelled"):
+            lane = self._mark(self._agent_id, pause.error or pause.reason or "", start)
+            lane.status = pause.status
+            lane.details.add_text("Error", pause.error)
+            lane.details.add_text("Reason", pause.reason)
+        if pause.end is not None and not self._nested:
+            span = Span("pause", start, max(start, self._clock.read(pause.end)))
+            hint = f"continued{_by(pause.by)}" if pause.by else "then continued"
+            name = _BREAKS.get(pause.status, "not running")
+            self._lanes.append(Lane("pause", name, hint, spans=[span]))
 
-    def _lose(self, at: float) -> None:
-        """The process died: nothing is known of its calls after the journal's last entry."""
-        for call in self._calls.values():
-            if call.state == "running":
-                call.state = call.lane.status = "interrupted"
-            if call.state in ("interrupted", "queued"):
-                call.move("idle", at)
-            if call.child is not None:
-                call.child._lose(at)
+    # Requests
+
+    def _request_lane(self, name: str, failures: list[FailedAttempt]) -> Lane:
+        self._lanes.append(lane := Lane("model", name))
+        lane.details.add_fact("Agent", self._agent_id)
+        for failure in failures:
+            kind = "cancelled" if failure.error == "cancelled" else "failed"
+            about = [
+                failure.model,
+                failure.status and f"status {failure.status}",
+                failure.request_id and f"request id {failure.request_id}",
+                failure.error if kind == "failed" else None,
+            ]
+            note = " · ".join(each for each in about if each)
+            self._add_attempt(lane, kind, failure.requested_at, failure.failed_at, note)
+            lane.hint = failure.model or lane.hint
+        return lane
+
+    def _add_attempt(
+        self, lane: Lane, kind: str, start: float | None, end: float | None, note: str = ""
+    ) -> None:
+        begins = self._clock.read(start)
+        if lane.spans and begins > lane.spans[-1].end:
+            lane.spans.append(Span("backoff", lane.spans[-1].end, begins))
+        lane.spans.append(Span(kind, begins, max(begins, self._clock.read(end)), note))
+        lane.status = kind
+        if (attempts := sum(span.kind != "backoff" for span in lane.spans)) > 1:
+            lane.tag = f"{attempts} attempts"
+
+    def _step_lane(self) -> Lane:
+        failures, self._failures = self._failures, []
+        return self._request_lane(f"step {self._steps + 1}", failures)
+
+    def _draw_unanswered_request(self) -> None:
+        if self._failures:
+            self._step_lane()
+
+    def _draw_side_request(self, side: SideRequest) -> None:
+        # A request that was too long is the step's own: it is why a summary was asked for.
+        own = [each for each in self._failures if not each.error.startswith("ContextWindowError")]
+        self._failures = [each for each in self._failures if each not in own]
+        lane = self._request_lane("summary", own)
+        self._add_attempt(lane, "replied", side.requested_at, side.replied_at)
+        lane.hint = f"for step {self._steps + 1}"
+        lane.details.add_usage(side.usage)
+        lane.details.add_text("Reply", side.text)
+        if side.request is not None:
+            lane.request = self._conversation.add_side_request(side.request)
+
+    def _draw_step(self, step: Step) -> None:
+        self._draw_handoff(step.agent_id)
+        calls = [self._draw_call(self._timeline.calls[call.id]) for call in step.tool_calls]
+        if not step.model_attempts and not step.text:  # the application made the call itself
+            self._lanes += calls
+            return
+        cancelled = step.finish_reason == "cancelled"
+        if cancelled and self._failures and self._failures[-1].error == "cancelled":
+            self._failures.pop()  # it is this attempt, whose text so far was kept
+        lane = self._step_lane()
+        kind = "cancelled" if cancelled else "replied"
+        self._add_attempt(lane, kind, step.requested_at, step.replied_at, step.model or "")
+        lane.hint, lane.children = step.model or lane.hint, calls
+        _describe_reply(step, lane.details)
+        if outline := self._timeline.requests.get(step.index):
+            lane.request = self._conversation.add_step_request(outline)
+        else:
+            lane.details.add_fact("Request", "not kept with this run")
+        self._steps = step.index + 1
+
+    # Calls
+
+    def _draw_call(self, history: CallHistory) -> Lane:
+        call = history.call
+        arguments = next(
+            (each.arguments for each in reversed(history.decisions) if each.arguments),
+            call.arguments,
+        )
+        lane = Lane("call", call.name, "" if arguments == "{}" else arguments[:_HINT_LENGTH])
+        if call.name in ("context.sleep", "context.wait_for"):
+            lane.kind, lane.name = "wait", call.name.removeprefix("context.")
+        spans = map(self._span, history.periods)
+        lane.spans = [s for s in spans if s.kind != "queued" or s.end - s.start >= _NOTICEABLE]
+        lane.status, lane.tag = _status(history), _tag(history)
+        lane.progress = [
+            (self._clock.read(at), json.dumps(value, ensure_ascii=False))
+            for at, value in history.progress
+        ]
+        _describe_call(history, lane.details)
+
+        lane.children = [self._draw_call(inner) for inner in history.calls]
+        for sub_agent in history.sub_agents:
+            lane.children += _AgentLanes(sub_agent, self._clock, self._library, nested=True).draw()
+            lane.details.add_usage(sub_agent.usage, sub_agent.cost_is_known)
+        if history.undo is not None:
+            lane.children.append(undo := self._draw_call(history.undo))
+            undo.kind, undo.name, undo.hint = "undo", f"undo {call.name}", ""
+        return lane
+
+    def _span(self, period: CallPeriod) -> Span:
+        start = self._clock.read(period.start)
+        note = f"for {WAITS[period.waits_for]}" if period.waits_for else ""
+        return Span(period.kind, start, max(start, self._clock.read(period.end)), note)
 
 
-def draw(run: Run[Any]) -> dict[str, Any]:
-    """All that the page shows."""
-    document = json.loads(run.to_json())
-    began, last = document["journal"][0], document["journal"][-1]
-    lanes: list[Lane] = []
-    fold = _Fold(lanes, clock := Clock(began["at"]))
-    for entry in document["journal"]:
-        fold.apply(entry)
-    fold.finish()
+def _by(person: str | None) -> str:
+    return f" by {person}" if person else ""
 
-    details = Details([("Run id", run.id), *describe_usage(run.usage)])
-    details.add_text("Error", run.error)
-    details.add_text("Stop reason", run.stop_reason)
-    if last.get("answered"):  # `run.output` may be an object of the application's own
-        details.add_text("Output", last.get("output", run.text))
-    details.add_text("State", run.state)
-    details.add_text("Metadata", run.metadata or None)
-    messages = msgspec.to_builtins([attrs.evolve(each, native=None) for each in run.messages])
-    return {
-        "id": run.id,
-        "agent": run.agent_id,
-        "status": run.status,
-        "began": began["at"],
-        "end": clock.now,
-        "steps": len(run.steps),
-        "usage": run.usage,
-        "details": details,
-        "messages": [(each["role"], describe_message(each)) for each in messages],
-        "lanes": lanes,
-    }
+
+def _status(history: CallHistory) -> str:
+    """What the call is doing, or how it ended."""
+    periods = [each for each in history.periods if each.kind != "queued"]
+    if not periods or (not history.attempts and periods[-1].kind == "waiting" and periods[-1].end):
+        return "not_started"
+    last = periods[-1]
+    if last.end is not None and last.kind in ("waiting", "paused", "undoing"):
+        return "interrupted"
+    return last.kind
+
+
+def _tag(history: CallHistory) -> str:
+    if history.undo is not None:
+        outcome = _status(history.undo)
+        return "undone" if outcome == "completed" else f"undo {outcome.replace('_', ' ')}"
+    if history.attempts > 1:
+        return f"{history.attempts} attempts"
+    if history.decisions and history.decisions[-1].decision == "output":
+        return _DECISIONS["output"]
+    return "sub-agent" if history.sub_agents else "durable" if history.calls else ""
+
+
+def _describe_call(history: CallHistory, details: Details) -> None:
+    details.add_fact("Call id", history.call.id)
+    details.add_json("Input", history.call.arguments)
+    for each in history.decisions:
+        details.add_fact("Decision", _DECISIONS[each.decision] + _by(each.by))
+        if each.arguments is not None:
+            details.add_json("Edited input", each.arguments)
+    if history.progress_dropped:
+        details.add_fact("Earlier progress", f"{history.progress_dropped:,} reports not kept")
+    for period in history.periods:
+        details.add_text(
+            "Error" if period is history.periods[-1] else "Earlier error", period.error
+        )
+    details.add_text("Result", history.result)
+    details.add_text("Attachments", describe_attachments(history.attachments) or None)
+
+
+def _describe_reply(step: Step, details: Details) -> None:
+    details.add_fact("Provider", step.provider)
+    details.add_fact("Finish reason", step.finish_reason)
+    details.add_fact("Request id", step.request_id)
+    details.add_usage(step.usage)
+    details.add_text("Reasoning", step.reasoning or None)
+    reply = describe_message(Message("assistant", step.text, step.tool_calls))
+    details.add_text("Reply", reply or None)
+    for hosted in step.hosted_calls:
+        exchange = {"input": hosted.input, "output": hosted.output}
+        details.add_text(f"{hosted.name}, run by the provider", exchange)
+    sources = [" ".join(filter(None, [each.title, each.url])) for each in step.citations]
+    details.add_text("Sources", "\n".join(sources) or None)
