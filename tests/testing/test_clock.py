@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 
 import pytest
 import trio
@@ -20,7 +21,7 @@ from trio_agent import (
 )
 from trio_agent.clients import open_client
 from trio_agent.stores import MemoryStore, open_store
-from trio_agent.testing import ScriptedClient, call_tool, real_time, run_seeded
+from trio_agent.testing import ScriptedClient, _waits, call_tool, real_time, run_seeded
 
 
 @tool
@@ -74,6 +75,20 @@ def test_a_failure_names_its_seed_and_the_scheduler_is_put_back():
         run_seeded(main, seed=9)
     assert "seed=9" in caught.value.__notes__[0]
     assert (_run._r, _run._r.getstate(), _run._ALLOW_DETERMINISTIC_SCHEDULING) == before
+
+
+def test_if_trio_moves_its_private_names_only_seeding_stops(monkeypatch):
+    monkeypatch.setitem(sys.modules, "trio._core._run", types.ModuleType("moved"))
+    with pytest.warns(RuntimeWarning, match="cannot seed the scheduler of Trio"):
+        assert run_seeded(busy_run)[2] > 3 * 3600
+
+
+def test_a_wait_is_recognized_whatever_its_parameter_is_called(monkeypatch, tmp_path):
+    for fn in trio.lowlevel.wait_readable, trio.lowlevel.wait_writable:  # as on Windows
+        names = ("sock", *fn.__code__.co_varnames[1:])
+        monkeypatch.setattr(fn, "__code__", code := fn.__code__.replace(co_varnames=names))
+        monkeypatch.setattr(_waits, "_WAITS_FOR_IO", {*_waits._WAITS_FOR_IO, id(code)})
+    run_seeded(on_a_server_in_another_thread, tmp_path)
 
 
 async def in_a_tool(tmp_path):

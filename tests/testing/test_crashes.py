@@ -64,6 +64,7 @@ def test_an_effect_outside_a_call_is_found_and_always_at_the_same_point():
     assert len(messages) == 1
 
 
+@pytest.mark.server
 def test_the_outcomes_are_those_of_real_kills(tmp_path):
     command = [sys.executable, "-m", "tests.testing.crash_scenario", tmp_path]
     real = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))

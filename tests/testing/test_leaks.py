@@ -249,7 +249,6 @@ def test_what_is_opened_once_and_kept_is_not_a_leak(world):
         pool.submit(int).result()
         (world.folder / f"report {os.urandom(4).hex()}").write_text("its product")
         with sqlite3.connect(world.folder / "db") as database:
-            world.later(database.close) if sys.version_info >= (3, 13) else None
             database.execute("select 1")
         await trio.sleep(1)
 

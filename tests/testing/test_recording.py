@@ -1,5 +1,6 @@
 import functools
 import json
+from pathlib import Path
 
 import pytest
 import trio
@@ -11,6 +12,7 @@ from trio_agent import (
     ModelRequest,
     ModelResponse,
     Native,
+    ToolArgumentsDeltaEvent,
     ToolCall,
     Usage,
     create_agent,
@@ -154,3 +156,28 @@ async def test_a_recorder_that_would_lose_its_work_and_a_damaged_file_are_refuse
     assert path.read_text() == "{}"
     with pytest.raises(ValueError, match="not a recording"):
         ReplayClient(path)
+
+
+def test_a_recording_from_the_first_release_still_replays():
+    client = ReplayClient(Path(__file__).with_name("recording-0.1.0.json"))
+    events = run_seeded(streamed, client, ["look", Image(b"\x89PNG", "image/png")])
+    assert (events[-1].run.output, events[-1].run.usage, client.unused) == ("done", Usage(3, 4), 0)
+
+
+def test_extra_body_is_neither_recorded_nor_compared(path):
+    with RecordingClient(ScriptedClient("done"), path) as client:
+        AGENT.run_sync("hi", client=client, extra_body={"token": "hunter2"})
+    assert "hunter2" not in path.read_text()
+    assert AGENT.run_sync("hi", client=ReplayClient(path), extra_body={"token": ""}).text == "done"
+
+
+def test_arguments_are_streamed_in_pieces_and_a_secret_in_them_is_not_recorded(path):
+    call = ToolCall("1", "echo", {"text": "a secret that spans several pieces"})
+    with RecordingClient(
+        ScriptedClient(call, "done"), path, secrets=[call.input["text"]]
+    ) as client:
+        events = run_seeded(streamed, client)
+    deltas = [event.delta for event in events if isinstance(event, ToolArgumentsDeltaEvent)]
+    assert (len(deltas), "".join(deltas)) == (3, call.arguments)
+    assert "several" not in path.read_text()
+    assert "secret" not in path.read_text()

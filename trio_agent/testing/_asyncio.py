@@ -26,6 +26,7 @@ class SteppedLoop:
         self.on_await: Callable[[Place], None] = lambda _place: None  # called on the loop's thread
         self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
         self._tasks: dict[asyncio.Task[Any], Place] = {}
+        self._reported: list[asyncio.Task[Any]] = []  # kept, to be cancelled as the loop closes
         self._generation = 0
 
     def install(self) -> None:
@@ -36,6 +37,7 @@ class SteppedLoop:
         """The tasks that were started since the last call, and that are still running."""
         wait_until(lambda: all(task.done() for task in list(self._tasks)), GRACE)
         tasks, self._tasks = self._tasks, {}
+        self._reported += [task for task in list(tasks) if not task.done()]
         return [
             Leak("task", "a running asyncio task", place, "cache")
             for task, place in list(tasks.items())

@@ -127,7 +127,8 @@ class LeakFinder:
         for each in list(self._tracker.databases.values()):
             if each.has_new_transaction:
                 place = each.began_at or each.opened_at or ()
-                yield Leak("transaction", "an open SQLite transaction", place, "fault")
+                doubt: Doubt = "habit" if each.is_private else "fault"
+                yield Leak("transaction", "an open SQLite transaction", place, doubt)
             if each.opened_at is not None and each.is_open:
                 yield Leak("descriptor", "an open SQLite connection", each.opened_at, "habit")
 

@@ -17,6 +17,7 @@ Owner = Literal["trio", "trio_agent", "python", "package", "application"]
 
 _FOLDERS: list[tuple[str, Owner]] = [
     (str(Path(trio.__file__).parent), "trio"),
+    (str(Path(trio.__file__).parent.with_name("outcome")), "trio"),  # which Trio calls code through
     (str(Path(__file__).parent.parent), "trio_agent"),
     (sysconfig.get_path("purelib"), "package"),
     (sysconfig.get_path("platlib"), "package"),

@@ -93,6 +93,7 @@ class Database:
 
     connection: Any
     opened_at: Place | None = None  # None if it is older than the run
+    is_private: bool = False  # the run opened it in memory, so no other connection can see it
     began_at: Place = ()
     began_before: bool = False
 
@@ -141,7 +142,9 @@ class Memory:
         """Find the SQLite connections that exist now. The next run may begin a transaction."""
         if sqlite3 := sys.modules.get("sqlite3"):
             kinds = {sqlite3.Connection, *sqlite3.Connection.__subclasses__()}
-            self.connections.update(each for each in gc.get_objects() if type(each) in kinds)
+            self.connections.update(
+                each for each in gc.get_referrers(*kinds) if type(each) in kinds
+            )
 
 
 class Tracker:
@@ -167,7 +170,7 @@ class Tracker:
         self._frames: list[FrameType] = []
         self._memory = memory
         self._thread = threading.get_ident()
-        self._job = threading.local()
+        self._local = threading.local()
         self._profiles = False
 
     @contextlib.contextmanager
@@ -207,7 +210,7 @@ class Tracker:
     def _is_own_thread(self) -> bool:
         return (
             threading.get_ident() == self._thread
-            or hasattr(self._job, "place")
+            or hasattr(self._local, "place")
             or threading.current_thread() in self._memory.own_threads
         )
 
@@ -217,7 +220,7 @@ class Tracker:
         # Keeping a frame keeps its variables. Otherwise Python would close a forgotten file as
         # soon as the function that opened it was cancelled, and hide the leak.
         self._frames += [frame for frame in frames if owner_of(frame) == "application"]
-        place: Place = place_of(frames) + getattr(self._job, "place", ())
+        place: Place = place_of(frames) + getattr(self._local, "place", ())
         self.places.add(place)
         return place
 
@@ -241,8 +244,11 @@ class Tracker:
                 and not os.path.lexists(args[0])
             ):
                 self.files_of_tools[_absolute(args[0])] = self.place()
+        elif event == "sqlite3.connect":
+            self._local.database = args[0]
         elif event == "sqlite3.connect/handle":
-            self.databases[id(args[0])] = Database(args[0], self.place())
+            in_memory = getattr(self._local, "database", None) in (":memory:", "")
+            self.databases[id(args[0])] = Database(args[0], self.place(), in_memory)
         elif event in ("os.kill", "os.killpg"):
             self.sent_signals |= args[1] != 0
         elif event in _SPAWNS:
@@ -359,14 +365,14 @@ class Tracker:
         return tracked
 
     def _run_job(self, job: Job, fn: Any, *args: Any) -> Any:
-        job.thread, self._job.place = threading.get_ident(), job.place
+        job.thread, self._local.place = threading.get_ident(), job.place
         self.jobs.add(job)
         sys.setprofile(_profile if self._profiles else None)
         try:
             return fn(*args) if self.starts_jobs else None
         finally:
             sys.setprofile(None)
-            del self._job.place
+            del self._local.place
             self.jobs.remove(job)
 
 

@@ -41,7 +41,7 @@ class _Exchange(msgspec.Struct, omit_defaults=True, kw_only=True):
 
     follows: int | None = None
     settings: dict[str, Any] = {}
-    messages: list[Any]
+    messages: list[dict[str, Any]]
     stream: list[tuple[Literal["text", "reasoning", "arguments", "call"], Any]] = []
     response: ModelResponse | None = None
     error: _Failure | None = None
@@ -106,8 +106,16 @@ class _Redactor:
             parts = self.clean(message) | dict.fromkeys(
                 ("native", "id", "created_at", "from_library", "pinned", "unanswered")
             )
-            self._messages[id(message)] = message, {k: part for k, part in parts.items() if part}
+            self._messages[id(message)] = message, _without_blanks(parts)
         return self._messages[id(message)][1]
+
+
+def _without_blanks(message: dict[str, Any]) -> dict[str, Any]:
+    """Leave out empty fields, so that a field which a later release adds changes no recording."""
+    kept = {name: value for name, value in message.items() if value}
+    if "attachments" in kept:
+        kept["attachments"] = list(map(_without_blanks, kept["attachments"]))
+    return kept
 
 
 class RecordingClient:
@@ -252,7 +260,8 @@ class ReplayClient:
             for exchange in _read_file(Path(path).read_bytes()).exchanges:
                 before = _NOTHING if exchange.follows is None else self._unused[exchange.follows][0]
                 settings = before.settings | exchange.settings
-                asked = _Asked(settings, before.messages + exchange.messages)
+                messages = list(map(_without_blanks, exchange.messages))
+                asked = _Asked(settings, before.messages + messages)
                 self._unused.append((asked, exchange))
         except (msgspec.DecodeError, IndexError) as error:
             raise ValueError(f"{path} is not a recording, or it is damaged: {error}") from None
