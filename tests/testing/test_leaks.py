@@ -20,7 +20,7 @@ import pytest
 import trio
 
 from trio_agent import Final, ToolContext, tool
-from trio_agent.integrations.asyncio import call_asyncio
+from trio_agent.integrations.asyncio import asyncio_tool, call_asyncio
 from trio_agent.testing import SweepWarning, sweep_cancellation, sweep_tool
 
 
@@ -215,14 +215,23 @@ def test_a_leak_is_named_with_both_places_and_its_cure_passes(fn, world):
     assert marked(fn, "acquired")[0] in leak
 
 
+@pytest.mark.server
 def test_a_transaction_of_an_asyncio_driver_is_found(world):
-    async def forget():
-        database = await aiosqlite.connect(world.folder / "db")
-        world.later(database.stop)
-        await database.execute("insert into t values (1)")
+    async def insert():
+        async with aiosqlite.connect(world.folder / "db") as database:
+            await database.execute("insert into t values (1)")
 
-    with pytest.raises(AssertionError, match="open SQLite transaction"):
-        sweep_cancellation(lambda: call_asyncio(forget), seeds=[0])
+    async def insert_with_a_kept_connection():
+        if not kept:
+            kept.append(await aiosqlite.connect(world.folder / "db"))
+            world.later(kept[0].stop)
+        await kept[0].execute("insert into t values (1)")
+        await kept[0].rollback()
+
+    kept = []
+    sweep_cancellation(lambda: call_asyncio(insert), seeds=[0])
+    with pytest.raises(AssertionError, match=r"(?s)after a cancellation.*open SQLite transaction"):
+        sweep_cancellation(lambda: call_asyncio(insert_with_a_kept_connection), seeds=[0])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists the children of children")
@@ -235,6 +244,17 @@ def test_the_child_of_a_killed_shell_is_found(world):
 
     with pytest.raises(AssertionError, match=r"not cancelled\n.*child process \d+ \('sleep 60'"):
         sweep_cancellation(scenario)
+
+
+def test_a_tool_that_is_declared_as_asyncio_code_is_swept():
+    @asyncio_tool
+    async def work():
+        await (lock := asyncio.Lock()).acquire()
+        await asyncio.sleep(0)
+        lock.release()
+
+    with pytest.raises(AssertionError, match=r"(?s)asyncio.sleep\(0\).*held asyncio.Lock"):
+        sweep_tool(work)
 
 
 def test_what_is_opened_once_and_kept_is_not_a_leak(world):

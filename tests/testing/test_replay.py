@@ -11,9 +11,11 @@ from trio_agent import (
     create_agent,
     step_count_is,
     tool,
+    trim_history,
 )
 from trio_agent.stores import MemoryStore
 from trio_agent.testing import ScriptedClient, replay
+from trio_agent.toolsets import tool_search
 
 ran = []
 
@@ -127,3 +129,24 @@ async def test_options_that_could_not_be_saved_must_be_given_again():
     with pytest.raises(ValueError, match="tools="):
         await replay(agent, run)
     assert (await replay(agent, run, **tools())).pause == run.pause
+
+
+async def test_a_conversation_with_a_handoff_a_search_and_a_short_history_replays():
+    @tool
+    async def look_up(order: int):
+        """Look up an order."""
+        return "words " * 500
+
+    second = create_agent(id="b", tools=[tool_search([look_up])], shape_history=trim_history(1500))
+    first, store = create_agent(id="a", handoffs=[second]), MemoryStore()
+    client = ScriptedClient(
+        "Hello.",
+        lambda request: ToolCall("0", request.tools[0].id),
+        ToolCall("1", "search_tools", {"query": "order"}),
+        *(ToolCall(f"c{order}", "look_up", {"order": order}) for order in range(5)),
+        "Found.",
+    )
+    for text in "Hi", "Find it":
+        run = await first.run(text, client=client, store=store, conversation="c")
+    assert len(client.requests[-1].messages) < len(run.messages) - 1
+    assert (await replay(first, await store.load(run.id))).messages == run.messages

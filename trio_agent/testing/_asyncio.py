@@ -24,7 +24,9 @@ class SteppedLoop:
 
     def __init__(self) -> None:
         self.on_await: Callable[[Place], None] = lambda _place: None  # called on the loop's thread
-        self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+        self._loop = asyncio.new_event_loop()  # now, so that its descriptors belong to no run
+        self._loop.set_task_factory(self._new_task)
+        self._thread: threading.Thread | None = None
         self._tasks: dict[asyncio.Task[Any], Place] = {}
         self._reported: list[asyncio.Task[Any]] = []  # kept, to be cancelled as the loop closes
         self._generation = 0
@@ -49,21 +51,17 @@ class SteppedLoop:
         self._generation += 1
 
     def close(self) -> None:
-        if self._running is not None:
-            loop, thread = self._running
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join(_CLOSING_SECONDS)
+        if self._thread is None:
+            self._loop.close()
+        else:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join(_CLOSING_SECONDS)
 
     def _find(self) -> asyncio.AbstractEventLoop:
-        if self._running is None:
-            loop = asyncio.new_event_loop()
-            loop.set_task_factory(self._new_task)
-            thread = threading.Thread(
-                target=_run, args=[loop], name="trio-agent sweep", daemon=True
-            )
-            thread.start()
-            self._running = loop, thread
-        return self._running[0]
+        if self._thread is None:
+            self._thread = threading.Thread(target=_run, args=[self._loop], daemon=True)
+            self._thread.start()
+        return self._loop
 
     def _new_task(self, loop: Any, coroutine: Any, /, **options: Any) -> asyncio.Task[Any]:
         task = asyncio.Task(self._stepped(coroutine, self._generation), loop=loop, **options)

@@ -12,7 +12,7 @@ from typing import Literal
 
 import attrs
 
-from ._places import Place, show
+from ._places import Place, is_applications, show
 from ._tracker import Opening, Tracker
 
 LeakKind = Literal[
@@ -82,7 +82,8 @@ class LeakFinder:
             warnings.simplefilter("ignore", ResourceWarning)  # the sweep's own message says more
             tracker.let_go()
             if descriptors or any(leak.doubt != "scratch" for leak in files):
-                gc.collect()
+                # Another thread may be just about to close a descriptor, or to let go of it.
+                wait_until(self._collect_descriptors, GRACE)
         survivors = self._new_descriptors() if descriptors else {}
         for number, (name, opening) in descriptors.items():
             if number in survivors or opening.must_be_closed:
@@ -90,6 +91,11 @@ class LeakFinder:
                 what = f"an open descriptor ({name})"
                 leaks.append(Leak("descriptor", what, opening.place, doubt))
         return leaks + files
+
+    def _collect_descriptors(self) -> bool:
+        """Run the garbage collector, and return whether every new descriptor is closed now."""
+        gc.collect()
+        return not self._new_descriptors()
 
     def _new_descriptors(self) -> dict[int, tuple[str, Opening]]:
         return {
@@ -129,7 +135,8 @@ class LeakFinder:
                 place = each.began_at or each.opened_at or ()
                 doubt: Doubt = "habit" if each.is_private else "fault"
                 yield Leak("transaction", "an open SQLite transaction", place, doubt)
-            if each.opened_at is not None and each.is_open:
+            # A driver may leave one to the garbage collector if it is cancelled while connecting.
+            if each.opened_at and is_applications(each.opened_at) and each.is_open:
                 yield Leak("descriptor", "an open SQLite connection", each.opened_at, "habit")
 
     def _processes(self) -> Iterator[Leak]:

@@ -1,6 +1,7 @@
 """Places in the application's code, for failure messages."""
 
 import functools
+import gc
 import inspect
 import linecache
 import os
@@ -61,10 +62,18 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
 def awaited_frames(coroutine: Any) -> list[FrameType]:
     """The frames that a suspended coroutine is waiting in, innermost first."""
     frames = []
-    while frame := getattr(coroutine, "cr_frame", None):
-        frames.append(frame)
-        coroutine = coroutine.cr_await
-    return frames[::-1]
+    while True:
+        if frame := getattr(coroutine, "cr_frame", None):
+            frames.append(frame)
+            coroutine = coroutine.cr_await
+        elif frame := getattr(coroutine, "ag_frame", None):
+            frames.append(frame)
+            coroutine = coroutine.ag_await
+        elif type(coroutine).__name__.startswith(("async_generator_", "anext_")):
+            # One step of an async generator, which has no attribute that leads to the generator.
+            coroutine = next(iter(gc.get_referents(coroutine)), None)
+        else:
+            return frames[::-1]
 
 
 def may_await(coroutine: Any, names: Container[str]) -> bool:
@@ -92,6 +101,20 @@ def place_of(frames: Iterable[FrameType]) -> Place:
 
 def place_of_task(task: trio.lowlevel.Task) -> Place:
     return place_of(reversed([frame for frame, _ in task.iter_await_frames()]))
+
+
+def place_of_parents() -> Place:
+    """For a task that a library started, where the task that called the library is waiting."""
+    nursery = trio.lowlevel.current_task().parent_nursery if trio.lowlevel.in_trio_task() else None
+    while nursery is not None:
+        if place := place_of_task(nursery.parent_task):
+            return place
+        nursery = nursery.parent_task.parent_nursery
+    return ()
+
+
+def is_applications(place: Place) -> bool:
+    return any(_owner_of_file(line.code.co_filename) == "application" for line in place)
 
 
 def show(*places: Place) -> str:

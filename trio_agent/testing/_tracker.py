@@ -30,7 +30,7 @@ import trio
 
 from .._engine.call import ENCLOSING_CALL
 from ._patches import patch
-from ._places import Place, callers, owner_of, place_of
+from ._places import Place, callers, owner_of, place_of, place_of_parents
 
 _THREAD_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _C_FUNCTIONS = frozenset({"acquire", "execute", "executemany", "executescript", "pipe", "dup"})
@@ -164,7 +164,7 @@ class Tracker:
         self.jobs: set[Job] = set()
         self.children: dict[subprocess.Popen[Any], Place] = {}
         self.spawned_at: Place | None = None  # the latest start of a process, by any means
-        self.sent_signals = False
+        self.sent_signals = self.opened_databases = False
         self.starts_jobs = True
         self.places: set[Place] = set()  # every place that acquired something
         self._frames: list[FrameType] = []
@@ -221,6 +221,7 @@ class Tracker:
         # soon as the function that opened it was cancelled, and hide the leak.
         self._frames += [frame for frame in frames if owner_of(frame) == "application"]
         place: Place = place_of(frames) + getattr(self._local, "place", ())
+        place = place or place_of_parents()
         self.places.add(place)
         return place
 
@@ -247,6 +248,7 @@ class Tracker:
         elif event == "sqlite3.connect":
             self._local.database = args[0]
         elif event == "sqlite3.connect/handle":
+            self.opened_databases = True
             in_memory = getattr(self._local, "database", None) in (":memory:", "")
             self.databases[id(args[0])] = Database(args[0], self.place(), in_memory)
         elif event in ("os.kill", "os.killpg"):

@@ -14,11 +14,12 @@ from typing import Any
 import trio
 from trio.lowlevel import Task
 
-from ..integrations.asyncio import call_asyncio
+from ..integrations.asyncio._loops import call_asyncio, call_on_any_loop
 from ._places import may_await, owner_of
 
 _FOR_WORK = [
-    inspect.unwrap(fn) for fn in (trio.to_thread.run_sync, trio.Process.wait, call_asyncio)
+    inspect.unwrap(fn)
+    for fn in (trio.to_thread.run_sync, trio.Process.wait, call_asyncio, call_on_any_loop)
 ]
 _FOR_IO = [trio.lowlevel.wait_readable, trio.lowlevel.wait_writable]
 _WAITS_FOR_WORK = {id(fn.__code__) for fn in _FOR_WORK}

@@ -23,6 +23,7 @@ from .._core.jsontext import encode, shorten
 from .._core.messages import Message
 from .._core.model import ModelRequest, ModelResponse
 from .._core.record import Record
+from .._core.requests import stored_settings
 from .._core.run import Run, Snapshot, snapshot_of
 from .._core.steps import Step, view_step
 from .._engine.agent import Agent
@@ -43,8 +44,6 @@ from .._tools.definition import Tool
 from .scripted import ScriptedClient
 
 T = TypeVar("T")
-
-_NOT_COMPARED = ("messages", "tools", "extra_body", "client", "on_tool_call", "on_tool_arguments")
 
 
 async def replay(
@@ -260,8 +259,8 @@ class _SavedModel:
 def _as_lines(request: ModelRequest) -> list[str]:
     """Everything that the model is sent, in a form for comparing and for reading."""
     lines = []
-    for name, value in attrs.asdict(request, recurse=False).items():
-        if name not in _NOT_COMPARED and value not in (None, (), []):
+    for name, value in stored_settings(request).items():
+        if name != "tools":
             lines += _field(name, value)
     for tool in request.tools:
         lines += _field(f"tool {tool.id}", tool.description)

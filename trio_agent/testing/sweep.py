@@ -211,7 +211,7 @@ class _Sweep:
         trial = _Trial(self, point, seed)
         leaks = [leak for leak in trial.run() if leak.kind not in self.ignore]
         if point is None:
-            if any(leak.doubt == "habit" for leak in leaks):
+            if trial.tracker.opened_databases:
                 self.memory.find_connections()  # one may have been opened to be kept
             self._kept |= {leak.place for leak in leaks}
             self._released = (self._released | trial.tracker.places) - self._kept - {()}
