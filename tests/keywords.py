@@ -46,7 +46,10 @@ def main():
     for (name, fields), base, doc in zip(
         wanted().items(),
         ("TypedDict, Generic[Deps]", "CommonOptions[Deps]"),
-        ("The options that do not decide the type of the output.", "Every option of an `Agent`."),
+        (
+            "The options that do not decide the type of the output.",
+            "Every option of an `Agent`. Each is described under the field of its name there.",
+        ),
         strict=True,
     ):
         lines += [f"class {name}({base}, total=False):", f'    """{doc}"""']

@@ -51,7 +51,8 @@ def sendable(messages: Iterable[Message]) -> list[Message]:
     results: defaultdict[str | None, deque[Message]] = defaultdict(deque)
     for message in messages:
         if not isinstance(message, Message):
-            raise TypeError(f"a history holds Message objects, not {type(message).__name__}")
+            hint = "; from_chat_messages converts those" if isinstance(message, dict) else ""
+            raise TypeError(f"a history holds Message objects, not {type(message).__name__}{hint}")
         if message.role not in ("user", "assistant", "tool"):
             raise ValueError(f"a message's role is user, assistant or tool, not {message.role!r}")
         if not isinstance(message.text, str) or not isinstance(message.is_error, bool):

@@ -41,6 +41,7 @@ class HostedCallItem:
 
     type: ClassVar[Literal["hosted_call"]] = "hosted_call"
     raw_provider_item: ClassVar[None] = None
+    """Always `None` for this kind of item."""
     call: HostedCall
     """The call and its output."""
 
@@ -63,6 +64,7 @@ class ToolResultItem:
 
     type: ClassVar[Literal["tool_result"]] = "tool_result"
     raw_provider_item: ClassVar[None] = None
+    """Always `None` for this kind of item."""
     tool_call_id: str
     """The call's id."""
     tool_name: str
@@ -77,6 +79,7 @@ class ErrorItem:
 
     type: ClassVar[Literal["error"]] = "error"
     raw_provider_item: ClassVar[None] = None
+    """Always `None` for this kind of item."""
     tool_call_id: str
     """The call's id."""
     tool_name: str
@@ -91,6 +94,7 @@ class OutputItem:
 
     type: ClassVar[Literal["output"]] = "output"
     raw_provider_item: ClassVar[None] = None
+    """Always `None` for this kind of item."""
     value: Any
     """The same as `run.output`."""
 

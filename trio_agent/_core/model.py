@@ -55,11 +55,16 @@ class ToolSpec(Protocol):
     """What a model is told about a tool. The engine passes `Tool` objects."""
 
     @property
-    def id(self) -> str: ...
+    def id(self) -> str:
+        """The tool's id."""
+
     @property
-    def description(self) -> str: ...
+    def description(self) -> str:
+        """What the tool is for."""
+
     @property
-    def parameters(self) -> Mapping[str, Any]: ...
+    def parameters(self) -> Mapping[str, Any]:
+        """The JSON Schema of its arguments."""
 
 
 @copied_on_read("parameters")

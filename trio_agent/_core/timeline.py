@@ -119,6 +119,7 @@ class HeldReply:
 
 
 TimelinePart = Message | FailedAttempt | SideRequest | Step | HeldReply | Break | Usage
+"""One thing that happened in a run, as `Timeline.parts` lists them."""
 
 
 @copied_on_read("output")

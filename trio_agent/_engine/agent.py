@@ -22,7 +22,7 @@ from .._schema.schema import Invalid
 from .._tools.callbacks import show_options
 from .._tools.checks import check_options, check_type
 from .._tools.context import Deps, Deps_contra
-from .._tools.definition import SubAgentOptions, Tool, new_tool
+from .._tools.definition import SubAgentOptions, Tool, new_tool, tool_id
 from .answer import invalid_answer, parse_output
 from .control import OnCancel
 from .fork import fork
@@ -152,7 +152,8 @@ class Agent(Options[Deps_contra], Generic[Output_co, Deps_contra]):
             raise RuntimeError("run_sync is for plain code: under Trio, use `await agent.run(...)`")
 
         async def main() -> Run[Output_co]:
-            opening: Any = contextlib.nullcontext(client) if hasattr(client, "generate") else client
+            must_open = hasattr(client, "__aenter__") and not hasattr(client, "generate")
+            opening: Any = client if must_open else contextlib.nullcontext(client)
             async with opening as opened:
                 return await self.run(input, client=opened, **options)
 
@@ -335,14 +336,14 @@ class Agent(Options[Deps_contra], Generic[Output_co, Deps_contra]):
         Cancellation, deadlines and budgets flow down to it. Progress, usage and pauses flow up.
 
         Args:
-            id: The tool's id. By default, the agent's.
+            id: The tool's id. By default the agent's, with `_` for what a tool's id cannot have.
             description: Tells the model what the agent is for.
             client: The sub-agent's model. By default, its parent's.
             deps: The sub-agent's `deps`. By default, its parent's.
             **options: Other fields of `Tool`, such as `timeout` and `require_approval`.
         """
         return new_tool(
-            id=self.id if id is None else id,
+            id=tool_id(self.id) if id is None else id,
             description=description,
             parameters=PARAMETERS,
             execute=SubAgent(self, client, deps),

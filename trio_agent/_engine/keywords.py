@@ -68,7 +68,7 @@ class CommonOptions(TypedDict, Generic[Deps], total=False):
 
 
 class AgentOptions(CommonOptions[Deps], total=False):
-    """Every option of an `Agent`."""
+    """Every option of an `Agent`. Each is described under the field of its name there."""
 
     parse_output: Callable[[str], Any] | None
     output_schema: Any

@@ -154,6 +154,7 @@ async def _begin(
     keep_agent: bool = False,
 ) -> Runner:
     own, sources, store = override(agent, options), current_sources(), environment.store
+    check_type("history", history or (), Iterable, "a list of messages, such as run.messages")
     history = _checked_history(history, sources) if history else ()
     message = None if input is None and history else user_message(input)
     if message is None and history[-1].role == "assistant":

@@ -6,6 +6,18 @@ from typing import Any, Literal, get_args
 OnError = Literal["fail-run", "return-to-model"]
 """What becomes of a tool's exception."""
 
+# What other agent libraries call our options. The nearest spelling would often be the wrong one.
+_OTHER_NAMES = {
+    "context": "deps",
+    "max_tokens": "max_output_tokens",
+    "max_turns": "max_steps",
+    "message_history": "history",
+    "retries": "max_repairs",
+    "session": "conversation",
+    "system_prompt": "instructions",
+    "toolsets": "tools",
+}
+
 
 def check_seconds(name: str, value: Any, *, zero: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
@@ -32,7 +44,7 @@ def check_client(client: object) -> None:
     if not hasattr(client, "generate"):
         raise TypeError(
             f"client must have a generate method, and {type(client).__name__} has none; "
-            "open_client is used with `async with`"
+            '`async with open_client("provider:model") as client` gives one'
         )
 
 
@@ -48,6 +60,7 @@ def check_options(given: Iterable[str], known: Iterable[str]) -> None:
         if name not in known:
             import difflib
 
-            nearest = difflib.get_close_matches(name, known, n=1)
+            meant = _OTHER_NAMES.get(name)
+            nearest = [meant] if meant in known else difflib.get_close_matches(name, known, n=1)
             hint = f" (did you mean {nearest[0]}?)" if nearest else ""
             raise TypeError(f"unexpected option: {name}{hint}")

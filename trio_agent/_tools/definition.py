@@ -332,7 +332,7 @@ class SubAgentOptions(TypedDict, total=False):
 
 
 class ToolOptions(SubAgentOptions, total=False):
-    """The options of `Tool` that `@tool` and `define_tool` take."""
+    """The options that `@tool` and `define_tool` take. Each is described under `Tool`."""
 
     description: str
     output_schema: Any
