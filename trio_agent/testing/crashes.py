@@ -210,7 +210,10 @@ class _Life(trio.abc.Instrument):
     def run(self) -> None:
         __tracebackhide__ = True
         self._store.life, self._sweep.loop.on_await = self, self._on_await
-        first_run, before = self._point is None and not self._is_restart, open_descriptors()
+        if self._is_restart:  # it is not killed, so there will be nothing to free
+            self._run.run(self._main)
+            return
+        first_run, before = self._point is None, open_descriptors()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._tracker.tracking(first_run=first_run))
             patch(stack, trio.lowlevel.TrioToken, "run_sync_soon", self._ignored_once_dead)
