@@ -137,17 +137,13 @@ async def test_middleware_can_answer_for_a_sub_agent(clock):
 
 
 async def test_a_durable_call_that_has_begun_cannot_be_edited_when_it_is_asked_about_again(clock):
-    def book(cents):
-        @tool(id="book", durable=True, require_approval=True)
-        async def body(context: ToolContext, cents: int = cents):
-            await context.call(SEAT)
-            await context.sleep(5)
+    @tool(id="book", durable=True, require_approval=True)
+    async def with_a_new_parameter(context: ToolContext, cents: int = 2):
+        await context.call(SEAT)
 
-        return body
-
-    trip = Trip(book(1))
+    trip = Trip(durable(SEAT, lambda context: context.sleep(5), require_approval=True))
     run = await trip.go_on(await trip.start(), approvals=["c1"])
-    trip.agent = attrs.evolve(trip.agent, tools=[book(2)])
+    trip.agent = attrs.evolve(trip.agent, tools=[with_a_new_parameter])
     await trio.sleep(5)
     run = await trip.go_on(run)
     assert pending(run) == [("c1", "approval")]

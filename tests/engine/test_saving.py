@@ -69,7 +69,7 @@ async def test_only_a_new_conversation_can_be_given_a_history():
     options = {"store": MemoryStore(), "conversation": "c", "history": [Message("user", "before")]}
     agent, client = create_agent(id="a"), ScriptedClient("ok", repeat=True)
     assert len((await agent.run("go", client=client, **options)).messages) == 3
-    await failure(agent.run("go", client=client, **options), ValueError, "has its history")
+    await failure(agent.run("go", client=client, **options), ValueError, "history= cannot be used")
 
 
 async def test_unsaved_results_survive_several_tries_while_the_store_is_down(autojump_clock):

@@ -42,7 +42,7 @@ async def test_a_failure_undoes_last_first_and_the_model_is_told_what_stands(clo
     run = await trip.start()
     assert trip.ledger == ["seat", "email", "hotel", "-hotel", "-seat"]
     assert told(run) == [
-        "sold out Undone: seat (seat:1), hotel (hotel:1). Ran, and still stands: email (email:1). "
+        "sold out. Undone: seat (seat:1), hotel (hotel:1). Ran, and still stands: email (email:1). "
         "Failed: sold_out (sold_out:1)."
     ]
     undos = [e.tool_name for e in trip.events if e.type == "tool.completed"][-2:]
@@ -137,7 +137,7 @@ async def test_undos_go_on_after_a_kill_and_the_tool_never_goes_forward_again(cl
     assert trip.ledger == ["seat", "hotel", "car", "-car"]
     run = await trip.go_on()
     assert trip.ledger == ["seat", "hotel", "car", "-car", "-hotel", "-seat"]
-    assert told(run)[0].startswith("sold out Undone")
+    assert told(run)[0].startswith("sold out. Undone")
 
 
 async def test_calls_at_any_depth_are_undone_in_a_process_that_never_saw_them(clock):

@@ -229,6 +229,7 @@ class CallStarted(_Entry, frozen=True, tag="call_started"):
     repeatable: bool = False
     durable: bool = False
     undoable: bool = False
+    defaults: dict[str, Any] | None = None  # what was filled in, if the input is needed again
 
 
 class CallWithdrawn(_Entry, frozen=True, tag="call_withdrawn"):

@@ -29,6 +29,10 @@ from .patches import apply_patch
 Phase = Literal["ask", "review", "calls", "answer"]
 
 UNDO = "(undo)"  # a call's undo is kept among the calls inside it, under this key
+SLEEP, WAIT_FOR = (
+    "context.sleep",
+    "context.wait_for",
+)  # no tool can have a wait's name
 
 
 # These are structs, like the entries in them, because structs are made and copied in C.
@@ -58,6 +62,7 @@ class CallRecord(Struct, eq=False):
     undoing: j.CallEnded | None = None
     undone: bool = False
     restarts: int = 0
+    used_deliveries: frozenset[str] = frozenset()  # the names that served it before a restart
 
     @property
     def durable(self) -> bool:
@@ -463,11 +468,21 @@ def _decide(call: CallRecord, entry: j.Decided) -> None:
         call.approved_input = entry.input
     elif entry.decision == "rerun" and call.durable and call.ended and not entry.goes_on:
         # It starts again from nothing, where entering it again would go on from its last call.
+        call.used_deliveries = _used_deliveries(call)
         call.calls, call.child, call.advanced, call.progress = {}, None, None, ()
         call.ended = replace(call.ended, progress=(), progress_dropped=0)
         call.undone, call.restarts = False, call.restarts + 1
     call.decided, call.waits = entry, None
     call.permitted = entry.decision in ("approval", "edit", "rerun")
+
+
+def _used_deliveries(call: CallRecord) -> frozenset[str]:
+    was_served = call.ended is not None and call.ended.outcome == "completed" and not call.decided
+    if call.call.name == WAIT_FOR and was_served:
+        return frozenset([call.call.id])
+    steps = call.child.steps if call.child else ()
+    inside = [*call.calls.values(), *(each for step in steps for each in step.calls.values())]
+    return call.used_deliveries.union(*map(_used_deliveries, inside))
 
 
 def _start(call: CallRecord, entry: j.CallStarted) -> None:

@@ -60,6 +60,7 @@ class _Document(msgspec.Struct, omit_defaults=True):
     journal: list[j.Entry]
     inherited: tuple[Message, ...] = ()
     stored: bool = False
+    never_saved: bool = False  # its first commit failed, so its store may not have it
 
 
 @attrs.frozen(eq=False, repr=False, slots=False)
@@ -257,7 +258,8 @@ class Run(Generic[Output_co]):
         """
         journal = self._record.journal if requests else self._facts()
         inherited = tuple(self._record.inherited)
-        return dumps(_Document(j.FORMAT, journal, inherited, self._snapshot.stored))
+        stored, saved = self._snapshot.stored, self._snapshot.saved
+        return dumps(_Document(j.FORMAT, journal, inherited, stored, stored and not saved))
 
     @staticmethod
     def from_json(text: str | bytes) -> "Run[Any]":
@@ -277,7 +279,8 @@ class Run(Generic[Output_co]):
         j.check_format(text)
         document: _Document = j.decode(text, _Document)
         record = Record.replay(document.journal, document.inherited)
-        return Run(Snapshot(record, stored=document.stored))
+        saved = 1 if document.stored and not document.never_saved else 0  # at least its beginning
+        return Run(Snapshot(record, stored=document.stored, saved=saved))
 
 
 PAUSED = (RunStatus.WAITING_FOR_HUMAN, RunStatus.WAITING)

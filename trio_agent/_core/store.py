@@ -21,11 +21,12 @@ from .loading import fold, fold_each
 from .record import Record
 from .run import Run, stored_run
 from .sources import current_sources
-from .tree import owes_undos
+from .tree import descendants, owes_undos
 
 T = TypeVar("T")
 
 _MAX_DEPTH = 200  # the same as for a tool's result, since the value becomes one
+_MAX_SLASHES = 20  # in the id of a run whose sub-agents can be found by theirs
 
 
 class Store(Protocol):
@@ -130,7 +131,7 @@ class Store(Protocol):
         This needs no agent. `recover_runs` continues the run, or you can do that yourself.
 
         Args:
-            run_id: The run.
+            run_id: The run. It can be `context.run_id`, even inside a sub-agent.
             name: The name that its tool waits for.
             value: Any JSON value.
 
@@ -148,7 +149,13 @@ class Store(Protocol):
             raise ValueError(f"the value delivered as {name!r} must be JSON: {error}") from None
         if deeper_than(_MAX_DEPTH, plain, text):
             raise ValueError(f"the value delivered as {name!r} nests over {_MAX_DEPTH} levels")
-        is_first = await self.post(run_id, Delivery(name, text, current_sources().now()))
+        delivery = Delivery(name, text, current_sources().now())
+        try:
+            is_first = await self.post(run_id, delivery)
+        except ValueError:
+            if (outer_id := await _run_around(self, run_id)) is None:
+                raise
+            is_first = await self.post(outer_id, delivery)
         announce_change()
         return is_first
 
@@ -177,6 +184,18 @@ class Store(Protocol):
         if not completed and not any(map(owes_undos, record.open_calls())):
             with contextlib.suppress(RunConflictError):  # its new owner will see the request
                 await end_run(self, record, "cancelled", reason=stored.cancel_request.reason)
+
+
+async def _run_around(store: Store, sub_agent_run_id: str) -> str | None:
+    """The id of the stored run that has a sub-agent with this id, which is `run_id/call_id`."""
+    parts = str(sub_agent_run_id).split("/", _MAX_SLASHES)
+    for count in range(1, len(parts)):
+        if parts[0] and (stored := await store.read("/".join(parts[:count]))) is not None:
+            steps = (await fold(stored, details=False)).steps
+            calls = descendants(call for step in steps for call in step.calls.values())
+            if any(call.child and call.child.began.run_id == sub_agent_run_id for call in calls):
+                return stored.run_id
+    return None
 
 
 def check_name(what: str, value: str) -> str:

@@ -209,8 +209,13 @@ def with_report(ending: j.CallEnded, call: CallRecord) -> j.CallEnded:
     """`ending`, with `report_on(call)` added to its error."""
     if not (report := report_on(call)):
         return ending
-    told_instead = ending.told_instead and f"{ending.told_instead} {report}"
-    return replace(ending, error=f"{ending.error} {report}", told_instead=told_instead)
+    told_instead = ending.told_instead and followed_by(ending.told_instead, report)
+    return replace(ending, error=followed_by(ending.error or "", report), told_instead=told_instead)
+
+
+def followed_by(text: str, sentence: str) -> str:
+    """`text`, with a full stop if it lacks one, and then `sentence`."""
+    return f"{text}{'' if text.endswith(('.', '!', '?')) else '.'} {sentence}" if text else sentence
 
 
 def closing_entry(call: CallRecord, ending: j.CallEnded) -> j.CallEnded | j.UndoBegan:

@@ -8,9 +8,10 @@ import trio
 
 from .._core.errors import ModelError, SchemaValidationError
 from .._core.history import with_unique_ids
-from .._core.jsontext import deeper_than, dumps, loads, shorten, valid_json_text
+from .._core.jsontext import deeper_than, dumps, loads, same_json, shorten, valid_json_text
 from .._core.messages import ToolCall
 from .._core.model import ModelResponse
+from .._core.record import CallRecord
 from .._schema.schema import Invalid
 from .._schema.values import to_json
 from .._tools.definition import Tool
@@ -125,6 +126,30 @@ def approval_input(call: ToolCall, tool: Tool, input: Any) -> Any:
         if isinstance(schema, Mapping) and "default" in schema:
             covered.setdefault(name, schema["default"])
     return covered
+
+
+def filled_defaults(call: ToolCall, tool: Tool, input: Any) -> dict[str, Any] | None:
+    """The parameters that `call` left out, with the values that they have in `input`."""
+    given, properties = call.input, tool.parameters.get("properties")
+    left_out = [name for name in properties or () if name not in given]
+    if not left_out or not isinstance(covered := approval_input(call, tool, input), dict):
+        return None
+    return {name: covered[name] for name in left_out if name in covered} or None
+
+
+def check_as_started(record: CallRecord, tool: Tool | None, limits: Limits) -> CheckedCall:
+    """Check a call that has started, with the defaults that it had then. A deploy may have changed
+    one, and a default such as `uuid4()` differs every time."""
+    call, checked = record.call, check_call(record.call, tool, limits)
+    saved = record.started.defaults if record.started else None
+    if not saved or tool is None or checked.mistake is not None:
+        return checked
+    now = filled_defaults(call, tool, checked.input) or {}
+    changed = {name: old for name, old in saved.items() if not same_json(now.get(name, old), old)}
+    if not changed:
+        return checked
+    as_started = check_call(ToolCall(call.id, call.name, call.input | changed), tool, limits)
+    return checked if as_started.mistake else CheckedCall(call, as_started.input)
 
 
 def _json_parts(input: Any, arguments: dict[str, Any]) -> dict[str, Any]:

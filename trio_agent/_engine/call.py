@@ -31,6 +31,7 @@ from .._tools.definition import Body, Final, Tool
 from .._tools.generators import Yields
 from .._tools.signal import SignalSource
 from .._tools.threads import ToolThread, tool_thread_limiter
+from .arguments import filled_defaults
 from .conclusion import Conclusion, Observations, Suspended, conclude, log_errors
 from .hooks import ToolMiddleware
 from .parts import Site
@@ -202,7 +203,10 @@ class Call:
     async def _write_ahead(self) -> bool:
         site, tool, call_id = self.site, self.tool, self.record.call.id
         repeatable, undoable = tool.idempotent or tool.read_only, tool.undo is not None
-        site.write(j.CallStarted(call_id, site.now(), repeatable, tool.durable, undoable))
+        defaults = None
+        if tool.durable or undoable:
+            defaults = filled_defaults(self.record.call, tool, self.input)
+        site.write(j.CallStarted(call_id, site.now(), repeatable, tool.durable, undoable, defaults))
         try:
             await site.save()
             await trio.lowlevel.checkpoint_if_cancelled()

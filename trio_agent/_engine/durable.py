@@ -25,7 +25,7 @@ from .._core.record import UNDO, CallRecord
 from .._tools.callbacks import is_async
 from .._tools.context import ToolContext
 from .._tools.definition import Body, Tool, tool_id
-from .arguments import CheckedCall, check_call
+from .arguments import CheckedCall, check_as_started
 from .call import Call
 from .conclusion import Conclusion
 from .handoff import Handoff
@@ -163,7 +163,7 @@ class DurableCall(Call):
                 return attrs.evolve(conclusion, entry=None)
         if conclusion.failures and (report := tree.report_on(self.record)):
             failure = conclusion.failures[0]
-            failure.args = (f"{failure}. {report}",)
+            failure.args = (tree.followed_by(str(failure), report),)
         entry = tree.with_report(entry, self.record)
         return attrs.evolve(conclusion, entry=entry, interruption=interruption)
 
@@ -261,7 +261,7 @@ async def _undo_call(found: FoundCall) -> None:
 
 def _input_of(found: FoundCall) -> Any:
     """The call's input. If it no longer validates, its arguments are better than nothing."""
-    checked = check_call(found.record.call, found.tool, found.site.role.agent.limits)
+    checked = check_as_started(found.record, found.tool, found.site.role.agent.limits)
     return checked.input if checked.mistake is None else found.record.call.input
 
 
@@ -309,7 +309,6 @@ async def _recall(outer: FoundCall, tool: Tool) -> None:
     """Enter a durable tool only to see which tools it asks for. No call starts."""
     call = DurableCall(outer.site.silenced(), outer.record, tool, _input_of(outer))
     call.middleware = ()
-    call.tool = attrs.evolve(
-        tool, timeout=_SEARCH_SECONDS, limiter=None, on_error="return-to-model"
-    )
+    seconds = outer.record.worked + _SEARCH_SECONDS  # a timeout counts the earlier entries too
+    call.tool = attrs.evolve(tool, timeout=seconds, limiter=None, on_error="return-to-model")
     await run_turn([call])

@@ -29,7 +29,7 @@ from .._core.errors import (
 )
 from .._core.jsontext import dumps, encode, loads, same_json, shorten
 from .._core.messages import ToolCall
-from .._core.record import UNDO, CallRecord
+from .._core.record import SLEEP, UNDO, WAIT_FOR, CallRecord
 from .._core.run import Run, Snapshot
 from .._core.store import check_name
 from .._core.tree import descendants
@@ -41,14 +41,12 @@ from .conclusion import Suspended
 from .inbox import user_message
 from .options import Options
 from .parts import Site
+from .replay import QUIET_TICKS, ResultOrder
 
 # Runs one open call, and returns what its tool raised, if anything.
 RunCall = Callable[[Site, CallRecord, Tool], Awaitable[Exception | None]]
 
-_SLEEP, _WAIT = "context.sleep", "context.wait_for"  # names that no tool can have
-# A task that has just been started, or handed a result, takes a few turns of Trio's scheduler to
-# reach its next call. The tool is suspended only after this many turns in which nothing happens.
-_QUIET_TICKS = 8
+_PATIENCE = 5  # seconds that a tool gets to arrive again at the calls that it is expected to make
 
 
 class NestedCalls:
@@ -65,6 +63,10 @@ class NestedCalls:
         self._used: set[str] = set()
         self._at_work: set[str] = set()
         self._waiting: set[str] = set()
+        self._order = ResultOrder(record.calls.values())
+        self._expected = _expected_keys(record, site)
+        self._patience_ends = math.inf
+        self._outer_deadline = trio.current_effective_deadline()
         self._changes = 0
         self._idle = trio.lowlevel.ParkingLot()
         self._suspended_on: list[str] | None = None
@@ -114,7 +116,7 @@ class NestedCalls:
             and check_seconds("seconds", seconds, zero=True) == math.inf
         ):
             raise ValueError("seconds must be finite: to wait with no deadline, use wait_for")
-        await self._wait(ToolCall(key, _SLEEP), None, seconds)
+        await self._wait(ToolCall(key, SLEEP), None, seconds)
 
     async def wait_for(self, name: str, seconds: float | None) -> Any:
         check_name("the name to wait for", name)
@@ -123,7 +125,7 @@ class NestedCalls:
             check_seconds("timeout", seconds, zero=True)
         if name in self._used or (is_new and name in self._names_waited_for()):
             raise ValueError(f"this run has waited for {name!r} already: each name serves one wait")
-        return await self._wait(ToolCall(name, _WAIT, {"name": name}), name, seconds)
+        return await self._wait(ToolCall(name, WAIT_FOR, {"name": name}), name, seconds)
 
     # Calls
 
@@ -145,12 +147,14 @@ class NestedCalls:
         self._site.parts.nested_tools[record] = tool
         cause = None
         with self._working_on(key, counted):
-            if record.closed:
-                await trio.lowlevel.checkpoint()
-            else:
-                cause = await self._run_call(self._site, record, tool)
+            if self._order.is_replaying or record.closed:
+                await self._order.wait_turn(record)
             if not record.closed:
-                await self._park(key, math.inf)
+                cause = await self._run_call(self._site, record, tool)
+                if not record.closed:
+                    await self._park(key, math.inf)
+                if len(self._at_work) > 1:  # calls that end together return in the journal's order
+                    await self._order.wait_turn(record)
         self._raise_any_error(record, tool.timeout, cause)
         return record
 
@@ -165,13 +169,13 @@ class NestedCalls:
             self._site.write(j.CallRequested(call, self._site.now()))
             record = self._record.calls.get(call.id) or CallRecord(call)
         before = record.original or record.call
-        if before.name != call.name or not (
-            before.arguments == call.arguments or same_json(before.input, call.input)
-        ):
+        # A tool that is only being recalled runs nothing, so other input can do no harm.
+        if before.name != call.name or (self._site.is_live and not _same_input(before, call)):
             await self._diverge(before, call)
         if call.id in self._at_work or call.id in self._waiting:
             raise RuntimeError(f"the key {call.id!r} is in use by a call that has not ended")
         self._used.add(call.id)
+        self._expected.discard(call.id)
         return record
 
     async def _diverge(self, before: ToolCall, now: ToolCall) -> NoReturn:
@@ -225,9 +229,9 @@ class NestedCalls:
                 until = None if seconds in (None, math.inf) else site.now() + (seconds or 0)
                 site.write(j.CallWaits(call.id, "delivery" if name else "sleep", site.now(), until))
                 site.publish(lambda: site.parts.publisher.emit(e.WaitBeganEvent, *about, until))
-            # A result from the journal comes sooner. So of two waits that race, the one that won
-            # before wins again.
-            for _ in range(1 if record.closed else _QUIET_TICKS):
+            await self._order.wait_turn(record)
+            # If this wait lost a race before, the winner gets the time to cancel it again.
+            for _ in range(0 if record.closed else QUIET_TICKS):
                 await trio.lowlevel.checkpoint()
             while not record.closed:
                 if (ending := await self._try_to_end(record, name)) is None:
@@ -258,7 +262,9 @@ class NestedCalls:
 
     def _names_waited_for(self) -> set[str]:
         calls = (call for step in self._site.writer.root.steps for call in step.calls.values())
-        return {each.call.id for each in descendants(calls) if each.call.name == _WAIT}
+        every = list(descendants(calls))
+        names = {each.call.id for each in every if each.call.name == WAIT_FOR}
+        return names.union(*(each.used_deliveries for each in every))
 
     # Suspending
 
@@ -296,11 +302,39 @@ class NestedCalls:
 
     async def _suspend_if_quiet(self) -> None:
         changes = self._changes
-        for _ in range(_QUIET_TICKS):
+        for _ in range(QUIET_TICKS):
             await trio.lowlevel.checkpoint()
-        if changes == self._changes and not self._at_work and self._suspended_on is None:
+        if self._expected:
+            await self._wait_for_expected_calls()
+        elif changes == self._changes and not self._at_work and self._suspended_on is None:
             self._suspended_on = [key for key in self._record.calls if key in self._waiting]
             self._scope.cancel()
+
+    async def _wait_for_expected_calls(self) -> None:
+        """A task may do slow work of its own on the way to a call that a person has approved.
+        Were the tool suspended first, that would happen at every entry, and the call never run."""
+        now = trio.current_time()
+        seconds = min(_PATIENCE, (self._outer_deadline - now) / 2)  # or the tool would time out
+        deadline = self._patience_ends = min(self._patience_ends, now + seconds)
+        if not self._site.is_live and trio.current_effective_deadline() < self._outer_deadline:
+            deadline = math.inf  # the tool gave up on this call before, and is about to again
+        with trio.move_on_at(deadline) as patience:
+            await self._idle.park()
+        if patience.cancelled_caught:
+            self._expected.clear()
+
+
+def _expected_keys(record: CallRecord, site: Site) -> set[str]:
+    """The calls that the tool should ask for again before it is suspended."""
+    if not site.is_live:
+        return {key for key in record.calls if key != UNDO}
+    if (before := record.before_start) is not None and before.waits is not None:
+        return set(before.waits.on)
+    return {key for key, call in record.calls.items() if not call.ended}
+
+
+def _same_input(before: ToolCall, now: ToolCall) -> bool:
+    return before.arguments == now.arguments or same_json(before.input, now.input)
 
 
 def check_depth(site: Site) -> None:

@@ -15,11 +15,11 @@ from .._core import journal as j
 from .._core.jsontext import dumps, same_json, valid_text
 from .._core.messages import ToolCall
 from .._core.record import CallRecord
-from .._core.tree import closing_entry, holds_up_others, what_happened
+from .._core.tree import closing_entry, followed_by, holds_up_others, what_happened
 from .._tools.callbacks import invoke
 from .._tools.context import ToolContext
 from .._tools.definition import Tool
-from .arguments import CheckedCall, approval_input, check_call
+from .arguments import CheckedCall, approval_input, check_as_started, check_call
 from .call import Call
 from .conclusion import log_errors
 from .failures import add_others
@@ -86,6 +86,8 @@ async def _decide(
     tool = tools.get(record.call.name)
     if record.started and not record.permitted and not _is_repeatable(record, tool):
         return _waits(site, record, "interrupted")
+    if record.durable:
+        checked = check_as_started(record, tool, site.role.agent.limits)
     checked = checked or check_call(record.call, tool, site.role.agent.limits, tools)
     if checked.mistake is not None or tool is None:
         if record.started:
@@ -198,7 +200,7 @@ def _refuse_second_handoff(site: Site, record: CallRecord, handoffs: Mapping[str
 
 def rejection(record: CallRecord, why: str, now: float) -> j.CallEnded | j.UndoBegan:
     """The entry that ends an open call for the reason `why`, and tells its caller the truth."""
-    error = f"{why} {what_happened(record)}" if record.started else why
+    error = followed_by(why, what_happened(record)) if record.started else why
     ending = record.ended or j.CallEnded(record.call.id, "rejected", now)
     ending = replace(ending, outcome="rejected", at=now, error=error, told=True, told_instead=None)
     return closing_entry(record, ending)

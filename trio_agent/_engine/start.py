@@ -14,7 +14,14 @@ from .._core import journal as j, tree
 from .._core.attachments import File, Image
 from .._core.commits import StoredJournal
 from .._core.conversations import open_run
-from .._core.errors import AgentError, RunConflictError, StoreError, describe, ungroup
+from .._core.errors import (
+    AgentError,
+    LateDecisionError,
+    RunConflictError,
+    StoreError,
+    describe,
+    ungroup,
+)
 from .._core.events import CheckpointSavedEvent
 from .._core.history import sendable
 from .._core.jsontext import encode
@@ -30,7 +37,7 @@ from .._tools.context import as_json
 from .call import ENCLOSING_CALL
 from .control import Control, OnCancel
 from .conversation import Predecessors, check_is_new
-from .decisions import Decider, gather
+from .decisions import Decider, Decision, gather
 from .failures import prevailing
 from .inbox import input_entry, stamped, user_message
 from .listener import GRACE, OnEvent
@@ -253,6 +260,7 @@ async def resume(agent: Options, run: Run[Any] | str, arguments: Mapping[str, An
     found = await _locate(run, environment.store)
     snapshot, previous_status = snapshot_of(found.run), found.run.status
     _check_continuable(agent, found.run, message)
+    _check_pause_was_not_cancelled(snapshot.record, decisions)
     own = override(agent, options, snapshot.record.latest_start)
     find_agent(own.agent, snapshot.record.active_agent_id)
     if not decisions and message is None and _is_not_due(found):
@@ -341,6 +349,17 @@ def _check_continuable(agent: Options, run: Run[Any], message: Message | None) -
         raise ValueError(
             f"the input of run {run.id} did not pass its guardrails: continue it with human_input="
         )
+
+
+def _check_pause_was_not_cancelled(record: Record, decisions: Mapping[str, Decision]) -> None:
+    """An approval that crosses with `store.cancel` must not bring the run back to life."""
+    lets_go_on = any(decision.kind != "rejection" for decision in decisions.values())
+    match record.journal[-2:]:
+        case [j.Ended(), j.Ended(status="cancelled")] if lets_go_on:
+            raise LateDecisionError(
+                f"run {record.began.run_id} was cancelled before this decision came. To take it "
+                "up again, first continue it with no decisions"
+            )
 
 
 def _check_not_continued(run: Run[Any]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
+from msgspec import UNSET
 
 from .._core import journal as j
 from .._core.attachments import read_attachment
@@ -68,7 +69,8 @@ class SubAgent(SubAgentBody):
 
         run = await runner.run()
         if parts.record.ended is not None and parts.record.ended.answered:
-            return run.output
+            # An output with no JSON form is saved as its text, which `context.run` parses again.
+            return run.text if parts.record.ended.output is UNSET else run.output
         if run.status in PAUSED or site.parts.budget.exhausted():
             raise Suspended("nested")
         raise ToolError(f"The agent stopped without an answer: {run.stop_reason}.")
