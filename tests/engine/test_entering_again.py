@@ -6,7 +6,18 @@ import attrs
 import pytest
 import trio
 
-from tests.engine.travel import BROKEN, CHARGE, EMAIL, HOTEL, SEAT, SLOW, Trip, durable, effect
+from tests.engine.travel import (
+    BROKEN,
+    CHARGE,
+    EMAIL,
+    HOTEL,
+    SEAT,
+    SLOW,
+    SOLD_OUT,
+    Trip,
+    durable,
+    effect,
+)
 from tests.scripts import failure, pending, told
 from trio_agent import (
     LateDecisionError,
@@ -16,6 +27,7 @@ from trio_agent import (
     ToolFailedError,
     create_agent,
     define_tool,
+    tool_thread_limiter,
 )
 from trio_agent.stores import MemoryStore
 from trio_agent.testing import ScriptedClient
@@ -198,3 +210,54 @@ async def test_a_copy_of_a_stored_run_goes_on_only_in_a_store_that_has_the_run(c
     await trip.store.delete("r")
     await failure(trip.go_on(copy, approvals=["c1"]), ValueError, "no run")
     assert trip.ledger == ["charge"]
+
+
+async def test_cleanup_at_a_pause_does_not_hide_a_later_change_or_progress(clock):
+    async def step(context):
+        def note(word):
+            context.update_state(lambda state: [*state, word])
+            context.emit_progress(word)
+
+        context.defer(note, "deferred")
+        try:
+            await context.call(CHARGE)
+            note("charged")
+        finally:
+            note("finally")
+
+    trip = Trip(durable(step))
+    run = await trip.go_on(await trip.start(state=[]), approvals=["c1/charge:1"])
+    assert run.state == ["deferred", "charged", "finally", "deferred"]
+    assert run.steps[0].preliminary_results == {"c1": ["charged", "finally"]}
+
+
+async def test_cleanup_at_a_shutdown_does_not_hide_a_later_change(clock):
+    async def step(context):
+        try:
+            await context.call(effect("slow", 60, idempotent=True))
+            context.update_state(lambda state: state | {"done": True})
+        finally:
+            context.update_state(lambda state: state | {"busy": False})
+
+    trip = Trip(durable(step), store=MemoryStore())
+    with trio.move_on_after(1):
+        await trip.start(state={}, on_cancel="release")
+    assert (await trip.go_on()).state == {"busy": False, "done": True}
+
+
+async def test_calls_whose_outputs_were_supplied_are_undone_and_reported(clock):
+    seat, email = attrs.evolve(SEAT, execute=False), attrs.evolve(EMAIL, execute=False)
+    trip = Trip(durable(seat, email, SOLD_OUT))
+    run = await trip.go_on(await trip.start(), tool_outputs={"c1/seat:1": {"did": "seat"}})
+    [text] = told(await trip.go_on(run, tool_outputs={"c1/email:1": "sent"}))
+    assert trip.ledger == ["-seat"]
+    assert "Undone: seat (seat:1). Ran, and still stands: email (email:1)." in text
+
+
+async def test_a_plain_undo_does_not_queue_behind_other_tools_threads():
+    undone, limiter = [], tool_thread_limiter()
+    limiter.total_tokens = 1
+    seat = attrs.evolve(SEAT, undo=lambda input, result, context: undone.append(result["did"]))
+    async with limiter:
+        await Trip(durable(seat, SOLD_OUT)).start()
+    assert undone == ["seat"]

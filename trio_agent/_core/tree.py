@@ -10,7 +10,7 @@ from . import journal as j
 from .history import INTERRUPTED, NOT_RUN, REVIEW_ID
 from .jsontext import shorten
 from .messages import Message
-from .record import UNDO, CallRecord, Record, StepRecord
+from .record import UNDO, WAIT_FOR, CallRecord, Record, StepRecord
 
 _MOST_REPORTED = 50  # calls that a report names under one heading
 
@@ -189,7 +189,8 @@ def _fate(call: CallRecord) -> str | None:
     if undo is not None and undo.ended is not None:
         done = undo.ended.outcome == "completed"
         return "Undone" if done else "Ran, and its undo failed, so it may still stand"
-    if not _has_started(call) or (call.durable and calls_inside(call)):
+    is_supplied = call.decided is not None and returned(call) and call.call.name != WAIT_FOR
+    if not (_has_started(call) or is_supplied) or (call.durable and calls_inside(call)):
         return None  # the calls inside a durable call speak for it
     if returned(call):
         return "Ran, and still stands"

@@ -283,6 +283,8 @@ class Decider:
             error = tool.compiled.error("tool_output", each.id, problem)
             raise error from error.__cause__
         site.parts.state.flush()
+        if record.started is None and tool.undo is not None:  # so that a manual call is undone too
+            self._write(each, j.CallStarted(record.call.id, self._now, undoable=True))
         emit, about = site.parts.publisher.emit, (site.step_index, call.tool_call.id, tool.id)
         self.events.append(functools.partial(emit, e.ToolStartedEvent, *about, call.tool_call))
         self.events.append(functools.partial(emit, e.ToolCompletedEvent, *about, seen.result))

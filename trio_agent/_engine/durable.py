@@ -90,6 +90,8 @@ class DurableCall(Call):
         for at, value in record.ended.progress if record.ended else record.progress:
             self._remember_progress(at, value, size_of_json(value))
         self._entered_at = 0.0
+        self._has_left = False  # the tool's body, though middleware and `defer` may still run
+        self._is_pausing = False
 
     def nested_calls(self, method: str) -> NestedCalls:
         if self._nested is None:
@@ -107,22 +109,29 @@ class DurableCall(Call):
         if isinstance(self.tool.execute, SubAgentBody):
             return await self.tool.execute.run(self, input)
         self._nested = NestedCalls(self.site.inside(self.record), self.record, _run_nested_call)
+        self._has_left = False
         try:
             return await self._nested.enter(functools.partial(super()._enter_tool, input, context))
         finally:
-            self._nested = None
+            self._is_pausing = self._nested.is_suspended
+            self._nested, self._has_left = None, True
 
     def _change_state(self, fn: Callable[[], Any]) -> None:
-        if self._closed or not self.site.is_live:
+        # A `finally` that a pause runs will run again, when the tool really leaves that block.
+        if self._closed or not self.site.is_live or (self._nested and self._nested.is_suspended):
             return
-        is_callback = self._deferred is None  # such as `require_approval`, which is not replayed
-        if is_callback or self._state_changes >= self._before.state_changes:
+        # The next entry skips as many changes as are counted, so count only those that it will
+        # make on its way back here: not a callback's, nor those of cleanup.
+        is_replayed = self.signal.live and not self._has_left and self.signal.cause is None
+        if not is_replayed or self._state_changes >= self._before.state_changes:
             super()._change_state(fn)
-        if not is_callback:
+        if is_replayed:
             self._state_changes += 1
             self._write_advance()
 
     def _keep_progress(self, value: Any) -> None:
+        if self._is_pausing or (self._nested and self._nested.is_suspended):
+            return
         if self._progress_to_skip:
             self._progress_to_skip -= 1
         else:
@@ -220,6 +229,12 @@ async def _find_owed(outer: FoundCall) -> list[FoundCall]:
     return owed
 
 
+class _UndoCall(Call):
+    async def _prepare(self) -> None:
+        """An undo is shielded, so it queues for no limiter, not even that of tools' threads."""
+        self.timeout = self.seen.timeout = self.cleanup_timeout
+
+
 async def _undo_call(found: FoundCall) -> None:
     """An undo is a call too, kept inside the call that it reverses."""
     record, site = found.record, found.site.inside(found.record)
@@ -234,18 +249,16 @@ async def _undo_call(found: FoundCall) -> None:
             raise LookupError(f"the tool {record.call.name!r}, or its undo, no longer exists")
         return tool.undo(input, result, context)
 
-    seconds = tool.cleanup_timeout if tool else _SEARCH_SECONDS
     undo_tool = Tool(
         id=name,
         execute=Body(undo, tool is None or tool.undo is None or is_async(tool.undo), True),
-        timeout=lambda _input: seconds,
-        cleanup_timeout=seconds,
+        cleanup_timeout=tool.cleanup_timeout if tool else _SEARCH_SECONDS,
         output_schema=lambda _value: None,
         idempotent=True,
     )
 
     async def attempt() -> None:
-        call = Call(site, record.calls[UNDO], undo_tool, _input_of(found))
+        call = _UndoCall(site, record.calls[UNDO], undo_tool, _input_of(found))
         call.middleware = ()  # a policy that allowed the call must not stand in the way of its undo
         await run_turn([call])
 

@@ -72,6 +72,11 @@ class NestedCalls:
         self._suspended_on: list[str] | None = None
         self._over = False
 
+    @property
+    def is_suspended(self) -> bool:
+        """Whether the tool's tasks have been cancelled so that the run can pause."""
+        return self._suspended_on is not None
+
     async def enter(self, body: Callable[[], Awaitable[Any]]) -> Any:
         """Run the tool's body. Raises `Suspended` if it has to wait."""
         value = None
