@@ -99,6 +99,27 @@ async def test_a_message_whose_process_was_killed_begins_no_second_run():
     assert (charges, len(await survivor.list())) == ([1], 1)
 
 
+async def test_a_run_that_keeps_killing_its_process_is_cancelled(virtual_clock):
+    class Mortal(MemoryStore):
+        dead = False
+
+        async def commit(self, commit):
+            if not self.dead:  # a dead process saves nothing
+                await super().commit(commit)
+
+    @tool(idempotent=True)
+    async def crash():
+        entered.append(1)
+        mortal.dead = True
+
+    entered, mortal, body = [], Mortal(), Chat(None).body("crash")
+    for _ in range(5):
+        reply = await echoing(mortal, tools=[crash]).send(body)
+        mortal.dead = False
+        await trio.sleep(mortal.lease + 1)
+    assert (len(entered), reply[-1]["metadata"]) == (3, {"stopReason": "crashed"})
+
+
 @pytest.mark.parametrize("guardrails", [[], [lambda text: text.strip()]])
 @pytest.mark.parametrize("id", [{}, {"id": "new"}])
 async def test_an_edit_goes_back_to_the_messages_and_the_state_before_it(store, id, guardrails):

@@ -55,7 +55,7 @@ class Settings:
         for agent in agents:
             handoffs = agent.handoffs() if callable(agent.handoffs) else agent.handoffs
             targets = (each.agent if isinstance(each, Handoff) else each for each in handoffs)
-            agents += [each for each in targets if each not in agents]
+            agents += [each for each in targets if all(each.id != a.id for a in agents)]
         return "human_review" in caller.options or any(each.human_review for each in agents)
 
 

@@ -1,12 +1,11 @@
 """One response of server-sent events.
 
-A write costs far more than the bytes in it. So when a process has many responses open, each one
-waits a little after it has written some text, and then sends all that has arrived as one event in
-one write. The first piece of text never waits, and a quiet process does not wait at all.
+A write costs far more than the bytes in it. So when a process has many responses open, those
+that are in the middle of a text wait for a shared tick, and then send all that has arrived as one
+event in one write. The first piece of a text never waits, and a quiet process does not wait at all.
 """
 
 import contextvars
-import math
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ Headers = Sequence[tuple[bytes, bytes]]
 KEEP_ALIVE = 15.0
 SEND_TIMEOUT = 60.0
 BUSY_RESPONSES = 8  # with fewer than this open, each piece of text is sent by itself
-_GAP_PER_RESPONSE, _LONGEST_GAP = 0.001, 0.06  # seconds between two writes of text
+_TICK = 0.06  # the longest that text waits, in seconds
 _BACKLOG = 256  # events that may wait for a slow reader, before their producer waits too
 _PIECE_BYTES = 2**16  # each has `SEND_TIMEOUT`, so a slow reader is not taken for a stalled one
 _UNWIND_TIMEOUT = 1
@@ -31,7 +30,40 @@ _HEADERS = (
     (b"x-accel-buffering", b"no"),
     (b"x-content-type-options", b"nosniff"),
 )
-_OPEN = trio.lowlevel.RunVar[int]("trio_agent.asgi.responses", 0)
+
+
+@attrs.define
+class _Pace:
+    """What the responses of one event loop share."""
+
+    responses: int = 0
+    _ticking: bool = False
+    _waiting: trio.lowlevel.ParkingLot = attrs.Factory(trio.lowlevel.ParkingLot)
+
+    @property
+    def is_busy(self) -> bool:
+        return self.responses >= BUSY_RESPONSES
+
+    async def wait_for_tick(self) -> None:
+        """The first task to wait keeps the time for all of them."""
+        if self._ticking:
+            await self._waiting.park()
+            return
+        self._ticking = True
+        try:
+            await trio.sleep(_TICK)
+        finally:
+            self._ticking = False
+            self._waiting.unpark_all()
+
+
+_PACE = trio.lowlevel.RunVar[_Pace | None]("trio_agent.asgi.pace", None)
+
+
+def _current_pace() -> _Pace:
+    if (pace := _PACE.get()) is None:
+        _PACE.set(pace := _Pace())
+    return pace
 
 
 @attrs.define
@@ -49,9 +81,8 @@ class Outbox:
     def __init__(self) -> None:
         self.closed = False
         self._events: list[Json | _Text | bytes] = []
-        self._has_text = False
-        self._gap = 0.0
-        self._next_text_at = -math.inf
+        self._in_text = False  # whether the last write ended with a piece of text
+        self._pace = _current_pace()
         self._writer = trio.lowlevel.ParkingLot()
         self._producer = trio.lowlevel.ParkingLot()
 
@@ -64,20 +95,19 @@ class Outbox:
     def add_text(self, event: Json, field: str, text: str) -> None:
         """Add `event` with `text` as its `field`. Pieces for one `event` object may be merged."""
         last = self._events[-1] if self._events else None
-        if self._gap and type(last) is _Text and last.event is event:
+        if type(last) is _Text and last.event is event and self._pace.is_busy:
             last.pieces.append(text)
         else:
             self.add(_Text(event, field, [text]))
-        self._has_text = True
 
     def must_wait(self) -> bool:
         """Whether the producer should call `wait` before it adds more."""
         if self._events:
             return len(self._events) >= _BACKLOG
-        return trio.current_time() < self._next_text_at
+        return self._in_text and self._pace.is_busy
 
     async def wait(self) -> None:
-        await (self._producer.park() if self._events else trio.sleep_until(self._next_text_at))
+        await (self._producer.park() if self._events else self._pace.wait_for_tick())
 
     def close(self) -> None:
         self.closed = True
@@ -87,11 +117,8 @@ class Outbox:
         """Wait for events, and encode them. Gives nothing once the outbox is closed and empty."""
         while not self._events and not self.closed:
             await self._writer.park()
-        responses = _OPEN.get()
-        self._gap = min(responses * _GAP_PER_RESPONSE, _LONGEST_GAP) * (responses >= BUSY_RESPONSES)
-        if self._has_text and self._gap:
-            self._next_text_at = trio.current_time() + self._gap
-        events, self._events, self._has_text = self._events, [], False
+        events, self._events = self._events, []
+        self._in_text = bool(events) and type(events[-1]) is _Text
         if len(events) >= _BACKLOG:
             self._producer.unpark_all()
         return b"".join(map(_frame, events))
@@ -127,7 +154,8 @@ async def serve_events(
         if not writer.ending:
             nursery.cancel_scope.cancel()
 
-    _OPEN.set(_OPEN.get() + 1)
+    pace = _current_pace()
+    pace.responses += 1
     try:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(watch)
@@ -135,7 +163,7 @@ async def serve_events(
             await writer.run()
             nursery.cancel_scope.cancel()
     finally:
-        _OPEN.set(_OPEN.get() - 1)
+        pace.responses -= 1
 
 
 @attrs.define
