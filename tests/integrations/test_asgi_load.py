@@ -90,6 +90,11 @@ def levels():
 
 async def settled(tasks):
     await until(lambda: trio.lowlevel.current_statistics().tasks_living <= tasks)
+    # Trio keeps up to about 1,000 finished cancel scopes until their deadlines. Push those out.
+    for _ in range(3000):
+        with trio.move_on_after(0.001):  # noqa: ASYNC100
+            pass
+    await trio.sleep(0.01)
     return levels()
 
 
