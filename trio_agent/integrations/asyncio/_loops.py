@@ -100,7 +100,8 @@ class _Call(Generic[T]):
 class SpareLoop:
     """An asyncio loop for callers that have none. Its thread starts when it is first needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "trio-agent asyncio") -> None:
+        self._name = name
         self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
         self._stop = asyncio.Event()
         self._lock = threading.Lock()
@@ -110,7 +111,7 @@ class SpareLoop:
             if self._running is None or not self._running[1].is_alive():  # as after a fork
                 loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
                 thread = threading.Thread(
-                    target=self._run, args=[loop], name="trio-agent asyncio", daemon=True
+                    target=self._run, args=[loop], name=self._name, daemon=True
                 )
                 thread.start()
                 self._running = loop, thread
@@ -127,4 +128,4 @@ class SpareLoop:
             runner.run(self._stop.wait())
 
 
-_SHARED_LOOP = SpareLoop()
+_SHARED_LOOP = SpareLoop("trio-agent shared loop")
