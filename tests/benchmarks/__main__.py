@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 from . import report
-from .adapters import BOUND, LIBRARIES, OURS
+from .adapters import FLOOR, LIBRARIES, OURS
 from .grid import ROOT, Grid
-from .workloads import WORKLOADS
+from .rows import WORKLOADS
 
 CACHE = Path(os.environ.get("TRIO_AGENT_CACHE") or Path.home() / ".cache/trio-agent")
 
@@ -45,7 +45,7 @@ def main():
         for name in names:
             peers = WORKLOADS[name].rivals if arguments.peers is None else arguments.peers
             adapters = list(LIBRARIES) if "all" in peers else [OURS, *peers]
-            adapters += [BOUND] if peers and WORKLOADS[name].bound else []
+            adapters += [FLOOR] if arguments.peers != [] and WORKLOADS[name].floor else []
             for scale in arguments.scale:
                 print(f"{time.monotonic() - began:4.0f} s  {name} x{scale:g}", file=sys.stderr)
                 try:
@@ -58,8 +58,9 @@ def main():
                     arguments.json.write_text(json.dumps(results, indent=1) + "\n")
 
     for scale, rows in results.items():
-        print(f"\n## At {scale:g} times the size\n\n{report.tables(rows)}\n")
-        print(report.shortfalls(list(report.lines(rows, WORKLOADS.values()))))
+        print(f"\n## At {scale:g} times the size\n\n{report.table(rows)}\n")
+    if 1 in results:
+        print(report.shortfalls(results[1]))
     if len(results) > 1:
         print(f"\n## Growth\n\n{report.growth(results)}")
     if arguments.write and not failed:

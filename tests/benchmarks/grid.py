@@ -1,6 +1,7 @@
 """Running a row: a process for each adapter, sampled in turn so that all meet the same load."""
 
 import contextlib
+import functools
 import itertools
 import json
 import math
@@ -19,6 +20,7 @@ _QUIET = {
     "AGNO_TELEMETRY": "false", "LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false",
     "OPENAI_AGENTS_DISABLE_TRACING": "1", "PHASEO_DEVTOOLS": "false", "PYDANTIC_AI_NO_BANNER": "1",
     "AWS_EC2_METADATA_DISABLED": "true", "NO_PROXY": "*", "no_proxy": "*",
+    "DO_NOT_TRACK": "1", "FASTMCP_CHECK_FOR_UPDATES": "off",
 }  # fmt: skip
 
 
@@ -30,7 +32,6 @@ class Grid(contextlib.ExitStack):
         # Every library gets a writable cache, however it was installed.
         self._environment = os.environ | _QUIET | {"PYTHONPYCACHEPREFIX": str(bytecode)}
         self._environment.pop("PYTHONDONTWRITEBYTECODE", None)
-        self._port = self._postgres = None
         self._numbers = itertools.count()
         # Not the system's temporary folder, which may be in memory.
         Path(bytecode).mkdir(parents=True, exist_ok=True)
@@ -44,9 +45,12 @@ class Grid(contextlib.ExitStack):
         """
         samples = {}
         with contextlib.ExitStack() as stack:
+            # They start together, since what they report first is not a time.
+            started = [
+                stack.enter_context(self._worker(name, workload, scale)) for name in adapters
+            ]
             workers = {}
-            for name in adapters:
-                worker = stack.enter_context(self._worker(name, workload, scale))
+            for name, worker in zip(adapters, started, strict=True):
                 if (first := _read(worker)) is not None:
                     # A cold row's first process is there to fill the bytecode cache.
                     workers[name], samples[name] = worker, [] if workload.cold else [first]
@@ -61,9 +65,18 @@ class Grid(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def _worker(self, name, workload, scale):
-        url = f"{self._server()}/{workload.name}/{scale}/v1" if workload.protocol else ""
-        database = self._database(workload.store) if workload.store else ""
-        with self._start("worker", name, workload.name, str(scale), url, database) as worker:
+        url, environment = "", {}
+        if workload.tls:
+            url, environment = self._tls_server, {"SSL_CERT_FILE": f"{self._folder}/authority.pem"}
+        elif workload.protocol:
+            url = self._server
+        services = [
+            url and f"{url}/{workload.name}/{scale}/v1",
+            self._database(workload.store) if workload.store else "",
+            self._temporal if workload.temporal else "",
+        ]
+        arguments = name, workload.name, str(scale), *services
+        with self._start("worker", *arguments, **environment) as worker:
             watchdog = threading.Timer(PROCESS_SECONDS, worker.kill)
             watchdog.start()
             try:
@@ -73,25 +86,37 @@ class Grid(contextlib.ExitStack):
                 watchdog.cancel()
                 worker.kill()
 
-    def _start(self, module, *arguments):
+    def _start(self, module, *arguments, **environment):
         return subprocess.Popen(
             [sys.executable, "-m", f"tests.benchmarks.{module}", *arguments],
-            cwd=ROOT, env=self._environment, text=True,
+            cwd=ROOT, env=self._environment | environment, text=True,
             stdin=subprocess.PIPE, stdout=subprocess.PIPE,
         )  # fmt: skip
 
+    @functools.cached_property
     def _server(self):
-        if self._port is None:
-            self._port = int(self.enter_context(self._start("server")).stdout.readline())
-        return f"http://127.0.0.1:{self._port}"
+        return self.enter_context(self._start("server")).stdout.readline().strip()
+
+    @functools.cached_property
+    def _tls_server(self):
+        server = self.enter_context(self._start("server", f"{self._folder}/authority.pem"))
+        return server.stdout.readline().strip()
+
+    @functools.cached_property
+    def _postgres(self):
+        from ..stores.postgres import Server
+
+        return self.enter_context(Server())
+
+    @functools.cached_property
+    def _temporal(self):
+        from ..integrations.temporal_support import dev_server
+
+        return self.enter_context(dev_server(history_events=4096))  # Temporal's default
 
     def _database(self, kind):
         if kind == "sqlite":
             return f"sqlite:///{self._folder}/{next(self._numbers)}.db"
-        if self._postgres is None:
-            from ..stores.postgres import Server
-
-            self._postgres = self.enter_context(Server())
         return self._postgres.new_database()
 
 

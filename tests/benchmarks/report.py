@@ -7,13 +7,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
-from .adapters import BOUND, LIBRARIES, OURS
+from .adapters import FLOOR, LIBRARIES, OURS
 from .chart import draw
-from .workloads import GROUPS, MAX_STALL_MS, WORKLOADS, Workload
+from .rows import ALONE, COMPARED, WORKLOADS
+from .workloads import Target, Workload
 
 _LABELS = {
-    "cpu": "CPU per {}", "wall": "wall time per {}", "memory": "memory per run",
+    "cpu": "CPU per {}", "wall": "time per {}", "memory": "memory per run",
     "stall": "longest stall", "delay": "delay", "disk": "bytes on disk",
+    "p99": "a delta's delay, 99th percentile", "first": "the first delta's delay",
+    "growth": "CPU of the last run over the tenth",
 }  # fmt: skip
 _MARKED = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
 
@@ -26,7 +29,7 @@ class Line(NamedTuple):
     ours: float
     peer: str | None  # the best
     theirs: float | None
-    bound: float | None  # a bare Trio loop's
+    floor: float | None  # a bare Trio loop's
 
     @property
     def ratio(self):
@@ -34,21 +37,26 @@ class Line(NamedTuple):
 
     @property
     def target(self):
-        return self.workload.targets[self.metric]
-
-    @property
-    def met(self):
-        """`None` if there is nothing to meet."""
-        if self.metric == "stall":
-            return self.ours * 1000 < MAX_STALL_MS
-        return self.ratio >= self.target if self.ratio and self.target else None
+        return self.workload.targets[self.metric] or Target()
 
     @property
     def needed(self):
-        """The most that would meet the target."""
-        if self.metric == "stall":
-            return MAX_STALL_MS / 1000
-        return self.theirs / self.target if self.target else None
+        """The most that would meet the target, or `None` if there is nothing to meet."""
+        target = self.target
+        bounds = [
+            target.limit,
+            target.ratio and self.theirs and self.theirs / target.ratio,
+            target.over_floor and self.floor and self.floor * target.over_floor,
+        ]
+        return max(filter(None, bounds), default=None)
+
+    @property
+    def missed(self):
+        return self.needed is not None and self.ours > self.needed
+
+    @property
+    def lost(self):
+        return self.ratio is not None and self.ratio < 1
 
     @property
     def label(self):
@@ -57,21 +65,36 @@ class Line(NamedTuple):
     def amount(self, value):
         if value is None:
             return "-"
+        if self.metric == "growth":
+            return f"{value:.2f}x"
         value, sizes = float(f"{value:.3g}"), self.metric in ("memory", "disk")
         units = {"MB": 1e6, "KB": 1e3} if sizes else {"s": 1, "ms": 1e-3, "µs": 1e-6}
         unit = next((unit for unit in units if value >= units[unit]), list(units)[-1])
         return f"{value / units[unit]:g} {unit}"
 
     def cells(self):
-        target = f"{self.target:g}x" if self.target else "-"
-        return [
-            self.label,
-            self.amount(self.ours),
-            f"{self.amount(self.theirs)}, {LIBRARIES[self.peer]}" if self.peer else "-",
-            f"{self.ratio:.2f}x" if self.ratio else "-",
-            f"{MAX_STALL_MS} ms" if self.metric == "stall" else target,
-            {True: "yes", False: "**no**", None: "-"}[self.met],
+        """Every column that a table can have."""
+        target, first = self.target, self.metric == next(iter(self.workload.targets))
+        bounds = [
+            target.ratio and f"{target.ratio:g}x",
+            target.limit and f"under {self.amount(target.limit)}",
+            target.over_floor and f"{target.over_floor:g} floors",
         ]
+        wanted = " or ".join(filter(None, bounds)) or "-"
+        name = f"`{self.workload.name}`: {self.workload.about}"
+        return {
+            "row": name if first else "",
+            "what": name,
+            "measure": self.label,
+            "trio-agent": self.amount(self.ours),
+            "best peer": f"{self.amount(self.theirs)}, {LIBRARIES[self.peer]}"
+            if self.peer
+            else "-",
+            "ratio": f"{self.ratio:.2f}x" if self.ratio else "-",
+            "target": f"{wanted}, **missed**" if self.missed else wanted,
+            "needed": self.amount(self.needed),
+            "floor": self.amount(self.floor),
+        }
 
 
 def lines(results, workloads):
@@ -79,64 +102,51 @@ def lines(results, workloads):
         for metric in workload.targets if workload.name in results else ():
             cells = results[workload.name]
             values = {name: cell[metric] for name, cell in cells.items() if metric in cell}
-            ours, bound = values.pop(OURS), values.pop(BOUND, None)
+            ours, floor = values.pop(OURS), values.pop(FLOOR, None)
             peer = min(values, key=values.get, default=None)
-            yield Line(workload, metric, ours, peer, values.get(peer), bound)
+            yield Line(workload, metric, ours, peer, values.get(peer), floor)
 
 
-def _table(header, rows):
+def _markdown(header, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
-def tables(results):
-    header = ["row", "measure", "trio-agent", "best peer", "ratio", "target", "met"]
-    parts = []
-    for title, workloads in GROUPS.items():
-        rows = []
-        for line in lines(results, workloads):
-            first = line.metric == next(iter(line.workload.targets))
-            name = f"`{line.workload.name}`: {line.workload.about}" if first else ""
-            rows.append([name, *line.cells()])
-        if rows:
-            parts += [f"### {title}", _table(header, rows)]
-    return "\n\n".join(parts)
+def _table(lines, *columns):
+    return _markdown(columns, [[line.cells()[column] for column in columns] for line in lines])
+
+
+def table(results):
+    columns = "row", "measure", "trio-agent", "best peer", "ratio", "target", "floor"
+    return _table(lines(results, WORKLOADS.values()), *columns)
 
 
 def growth(results):
     """Our cost for each unit of a row's size, at each scale, against that at the first."""
     rows = []
     for name, workload in WORKLOADS.items():
-        if "cpu" in workload.targets and all(name in each for each in results.values()):
+        metric = next(iter(workload.targets))
+        if metric in ("cpu", "wall", "disk", "delay") and all(name in r for r in results.values()):
             sized = {scale: workload.scaled(scale) for scale in results}
             costs = [
-                results[scale][name][OURS]["cpu"] * each.units / getattr(each, each.grows)
+                results[scale][name][OURS][metric] * each.units / getattr(each, each.grows)
                 for scale, each in sized.items()
             ]
             rows.append([name, workload.grows, *(f"{cost / costs[0]:.2f}" for cost in costs)])
-    return _table(["row", "size", *(f"cost per unit at {scale:g}x" for scale in results)], rows)
+    return _markdown(["row", "size", *(f"cost per unit at {scale:g}x" for scale in results)], rows)
 
 
-def shortfalls(everything):
+def shortfalls(results):
     """Each target that is missed, and each row on which a peer is better."""
-    judged = [line.met for line in everything if line.met is not None]
-    rows = [
-        [
-            f"`{line.workload.name}`",
-            line.label,
-            *map(line.amount, (line.ours, line.theirs, line.needed, line.bound)),
-            "**yes**" if lost else "no",
-        ]
-        for line in everything
-        if (lost := line.ratio and line.ratio < 1) or line.met is False
-    ]
-    header = ["row", "measure", "trio-agent", "best peer", "target", "bare Trio", "lost"]
-    met = f"{sum(judged)} of {len(judged)} targets are met."
-    return "\n\n".join(["### Missed and lost", met, _table(header, rows)])
+    everything = list(lines(results, WORKLOADS.values()))
+    met = [not line.missed for line in everything if line.needed is not None]
+    short = [line for line in everything if line.missed or line.lost]
+    columns = "what", "measure", "trio-agent", "best peer", "needed", "floor"
+    return f"{sum(met)} of {len(met)} targets are met.\n\n{_table(short, *columns)}"
 
 
 def _setting(results, version):
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    measured = {name for cells in results.values() for name in cells} - {OURS, BOUND}
+    measured = {name for cells in results.values() for name in cells} - {OURS, FLOOR}
     packages = ["trio", *sorted({LIBRARIES[name].split()[0] for name in measured})]
     return (
         f"Measured on {os.cpu_count()} cores of {processor[1] if processor else platform.machine()}"
@@ -148,16 +158,24 @@ def _setting(results, version):
 
 def write(results, docs, version=version):
     """Replace what is between the page's markers, and its chart."""
-    everything = list(lines(results, WORKLOADS.values()))
-    text = "\n\n".join([_setting(results, version), tables(results), shortfalls(everything)])
-    page = docs / "performance.md"
+    compared, columns = list(lines(results, COMPARED)), ("row", "measure", "trio-agent")
+    parts = [
+        _setting(results, version),
+        "### Beside other libraries",
+        _table(compared, *columns, "best peer", "ratio", "target"),
+        "### What each feature costs",
+        _table(lines(results, ALONE), *columns, "target"),
+        "### Where it misses a target, or a peer is better",
+        shortfalls(results),
+    ]
+    page, text = docs / "performance.md", "\n\n".join(parts)
     rewritten, count = _MARKED.subn(lambda _: f"\n{text}\n\n", page.read_text())
     if count != 1:
         raise ValueError(f"{page} has lost its markers")
     page.write_text(rewritten)
     bars = [
-        (line.workload.name, line.ratio, line.target)
-        for line in everything
+        (line.workload.name, line.ratio, line.target.ratio)
+        for line in compared
         if line.metric == "cpu" and line.ratio
     ]
     (docs / "images").mkdir(exist_ok=True)

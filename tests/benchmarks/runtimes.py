@@ -21,6 +21,7 @@ class Trio:
         import trio
 
         self._trio, self.sleep, self.run = trio, trio.sleep, trio.run
+        self.in_thread = trio.to_thread.run_sync
 
     async def many(self, fn, count, ramp=0):
         """The results of `count` calls at once, which begin over `ramp` seconds."""
@@ -45,7 +46,7 @@ class Asyncio:
     def __init__(self):
         import asyncio
 
-        self._asyncio, self.sleep = asyncio, asyncio.sleep
+        self._asyncio, self.sleep, self.in_thread = asyncio, asyncio.sleep, asyncio.to_thread
 
     def run(self, fn):
         return self._asyncio.run(fn())
@@ -61,6 +62,15 @@ class Asyncio:
             task = group.create_task(background())
             await foreground()
             task.cancel()
+
+
+class Uvloop(Asyncio):
+    """The faster loop that uvicorn picks when it is installed."""
+
+    def run(self, fn):
+        import uvloop
+
+        return uvloop.run(fn())
 
 
 class Threads:

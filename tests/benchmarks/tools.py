@@ -1,8 +1,28 @@
 """The tools, as the typed functions that each library's decorator is given."""
 
 import math
+import sys
+
+from .workloads import CHAT_ANSWER
 
 DESCRIPTION = "Look up a record."
+MCP_SERVER = [sys.executable, __file__.replace("tools.py", "mcp_server.py")]
+
+
+async def weather(city: str) -> str:
+    """Look up the weather."""
+    return CHAT_ANSWER
+
+
+def counter(script):
+    """A tool whose result is the input of its next call."""
+
+    async def count(n: int) -> int:
+        """Give the next number."""
+        script.tool_log.append(n)
+        return n + 1
+
+    return count
 
 
 def functions(script, sleep):

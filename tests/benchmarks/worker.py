@@ -10,7 +10,9 @@ import sys
 import time
 
 from . import scenarios
-from .workloads import WORKLOADS, Script
+from .adapters import find_adapter
+from .rows import WORKLOADS
+from .workloads import Script
 
 SAMPLE_SECONDS = 0.2  # a sample repeats the workload until this much time has passed
 
@@ -74,14 +76,13 @@ async def measure_once(scenario, database):
 
 async def measure_time(scenario):
     gc.collect()
-    delays, wall, cpu = [], time.perf_counter(), time.process_time()
-    while time.perf_counter() - wall < SAMPLE_SECONDS and len(delays) != scenario.most_rounds:
-        delays.append(await scenario.round())
+    rounds, wall, cpu = [], time.perf_counter(), time.process_time()
+    while time.perf_counter() - wall < SAMPLE_SECONDS and len(rounds) != scenario.most_rounds:
+        rounds.append(await scenario.round() or {})
     cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
-    if delays[0] is not None:
-        return {"delay": sorted(delays)[len(delays) // 2]}
-    units = len(delays) * scenario.workload.units
-    return {"cpu": cpu / units, "wall": wall / units}
+    units = len(rounds) * scenario.workload.units
+    own = {metric: scenarios.median([each[metric] for each in rounds]) for metric in rounds[0]}
+    return {"cpu": cpu / units, "wall": wall / units, **own}
 
 
 async def measure_stall(scenario):
@@ -108,20 +109,19 @@ async def measure_stall(scenario):
 
 async def sample(scenario):
     metrics, wanted = {}, scenario.workload.targets
-    if wanted.keys() & {"cpu", "delay"}:
+    if wanted.keys() - {"stall"}:
         metrics |= await measure_time(scenario)
     if "stall" in wanted and scenario.runtime.beside:
         metrics |= await measure_stall(scenario)
     return metrics
 
 
-def main(name, workload_name, scale, base_url, database):
+def main(name, workload_name, scale, base_url, database, temporal):
     workload = WORKLOADS[workload_name].scaled(float(scale))
     script, began = Script(workload), time.process_time()
-    module = __import__(f"{__package__}.adapters.{name}", fromlist=["Adapter"])
-    if workload.feature not in {None, *module.FEATURES}:
+    if (kind := find_adapter(name, workload.feature)) is None:
         return report(None)
-    runtime, adapter = module.RUNTIME(), module.Adapter(script, base_url, database)
+    runtime, adapter = kind.runtime(), kind(script, base_url, database, temporal)
     adapter.define()
     scenario = getattr(scenarios, workload.scenario)(runtime, adapter, script)
 

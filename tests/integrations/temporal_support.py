@@ -29,7 +29,7 @@ SHORT_HISTORY = 60  # events, after which the server suggests continuing as new
 
 
 @contextlib.contextmanager
-def dev_server():
+def dev_server(history_events=SHORT_HISTORY):
     program = CACHE / "temporal/bin/temporal"
     if not program.exists():
         raise RuntimeError("Temporal is not installed: run .ci/install-temporal")
@@ -37,7 +37,7 @@ def dev_server():
         port = probe.getsockname()[1]
     address = f"127.0.0.1:{port}"
     start = f"server start-dev --headless --ip 127.0.0.1 --port {port} --log-level error".split()
-    start += ["--dynamic-config-value", f"limit.historyCount.suggestContinueAsNew={SHORT_HISTORY}"]
+    start += ["--dynamic-config-value", f"limit.historyCount.suggestContinueAsNew={history_events}"]
     ask = [program, "workflow", "list", "--address", address]
     env = os.environ | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}  # or it calls its makers
     for setting in ("Read", "Write"):  # one partition, so that a single poll finds every task

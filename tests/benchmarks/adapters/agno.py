@@ -12,13 +12,9 @@ from agno.run.agent import CustomEvent, RunOutput
 from agno.tools import tool
 
 from .. import workloads as w
-from ..runtimes import Asyncio
+from ..runtimes import Asyncio, Uvloop
+from ..tools import weather
 from . import BaseAdapter
-
-RUNTIME = Asyncio
-FEATURES = {
-    "approval", "cancel", "events", "json", "messages", "plain", "progress", "responses", "types",
-}  # fmt: skip
 
 
 @dataclass
@@ -58,6 +54,7 @@ class ScriptedModel(Model):
 
 
 class Adapter(BaseAdapter):
+    runtime = Asyncio
     sleep = asyncio.sleep
 
     def define(self):
@@ -81,6 +78,11 @@ class Adapter(BaseAdapter):
             from agno.models.anthropic import Claude
 
             return Claude(id="fake", api_key="unused", async_client=self.anthropic_client())
+        if self.workload.protocol == "gemini":
+            from agno.models.google import Gemini
+
+            options = {"http_options": {"base_url": self.base_url}}
+            return Gemini(id="fake", api_key="unused", client_params=options)
         from agno.models.openai import OpenAIChat, OpenAIResponses
 
         kind = OpenAIChat if self.workload.protocol == "chat" else OpenAIResponses
@@ -119,3 +121,40 @@ class Adapter(BaseAdapter):
 
     def count_results(self, text):
         return sum(m.role == "tool" for m in RunOutput.from_dict(json.loads(text)).messages)
+
+
+class Served(Adapter):
+    runtime = Uvloop
+
+    def define(self):
+        from agno.os.interfaces.agui import AGUI
+        from fastapi import FastAPI
+
+        agent = Agent(model=self.model(), tools=[weather], telemetry=False)
+        self.app = FastAPI()
+        self.app.include_router(AGUI(agent=agent).get_router())
+
+    async def connect(self):
+        from ..hosting import on_uvicorn
+
+        self.address = await self.stack.enter_async_context(on_uvicorn(self.app)) + "/agui"
+
+
+FEATURES = dict.fromkeys(
+    [
+        None,
+        "chat",
+        "approval",
+        "cancel",
+        "events",
+        "gemini",
+        "json",
+        "messages",
+        "plain",
+        "progress",
+        "responses",
+        "types",
+    ],
+    Adapter,
+)
+FEATURES["served"] = Served

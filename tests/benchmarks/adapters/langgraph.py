@@ -16,8 +16,6 @@ from .. import workloads as w
 from ..runtimes import Asyncio
 from . import BaseAdapter
 
-RUNTIME = Asyncio
-FEATURES = {"cancel", "plain", "store", "types"}
 CONFIG = {"recursion_limit": 2 * w.MAX_TURNS}
 
 
@@ -72,6 +70,7 @@ async def open_checkpointer(database):
 
 
 class Adapter(BaseAdapter):
+    runtime = Asyncio
     sleep = asyncio.sleep
     checkpointer = state_schema = None
 
@@ -92,15 +91,11 @@ class Adapter(BaseAdapter):
             root_async_client=client, async_client=client.chat.completions,
         )  # fmt: skip
 
-    async def __aenter__(self):
-        self.stack = contextlib.AsyncExitStack()
+    async def connect(self):
         if self.database:
             opening = open_checkpointer(self.database)
             self.checkpointer = await self.stack.enter_async_context(opening)
             self.define()
-
-    async def __aexit__(self, *exc_info):
-        await self.stack.aclose()
 
     async def invoke(self, input, thread_id, **options):
         if self.checkpointer is None:
@@ -129,3 +124,6 @@ class Adapter(BaseAdapter):
 
     async def take_a_step(self):
         return count_results(await self.invoke(None, "long", interrupt_after=["tools"]))
+
+
+FEATURES = dict.fromkeys([None, "chat", "cancel", "plain", "store", "types"], Adapter)

@@ -8,9 +8,6 @@ from langgraph.graph.message import add_messages
 
 from . import langgraph
 
-RUNTIME = langgraph.RUNTIME
-FEATURES = {"store"}
-
 
 def add_batches(messages, writes):
     batches = [write if isinstance(write, list) else [write] for write in writes]
@@ -23,3 +20,6 @@ class State(AgentState):
 
 class Adapter(langgraph.Adapter):
     state_schema = State
+
+
+FEATURES = {"store": Adapter}

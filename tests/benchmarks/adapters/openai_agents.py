@@ -26,8 +26,6 @@ from .. import workloads as w
 from ..runtimes import Asyncio
 from . import BaseAdapter
 
-RUNTIME = Asyncio
-FEATURES = {"cancel", "plain", "responses", "types"}
 set_tracing_disabled(True)
 
 
@@ -74,6 +72,7 @@ class ScriptedModel(Model):
 
 
 class Adapter(BaseAdapter):
+    runtime = Asyncio
     sleep = asyncio.sleep
 
     def define(self):
@@ -91,3 +90,6 @@ class Adapter(BaseAdapter):
             raw = event.type == "raw_response_event"
             if raw and event.data.type == "response.output_text.delta":
                 on_delta(event.data.delta)
+
+
+FEATURES = dict.fromkeys([None, "chat", "cancel", "plain", "responses", "types"], Adapter)

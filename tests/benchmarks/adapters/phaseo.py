@@ -20,8 +20,6 @@ from ..runtimes import Threads
 from ..tools import DESCRIPTION, json_schema
 from . import BaseAdapter
 
-RUNTIME = Threads
-FEATURES = {"approval", "events", "plain", "progress", "readers", "responses"}
 USAGE = {"input_tokens": w.INPUT_TOKENS, "output_tokens": w.OUTPUT_TOKENS}
 
 
@@ -46,6 +44,8 @@ class ScriptedClient:
 
 
 class Adapter(BaseAdapter):
+    runtime = Threads
+
     def define(self):
         script, workload = self.script, self.workload
 
@@ -91,3 +91,8 @@ class Adapter(BaseAdapter):
             ids = [pending.call.id for pending in result.run.pause.pending_tool_calls]
             result = self.agent.continue_run(run=result, client=self.client, approvals=ids)
         return result.output
+
+
+FEATURES = dict.fromkeys(
+    [None, "chat", "approval", "events", "plain", "progress", "readers", "responses"], Adapter
+)

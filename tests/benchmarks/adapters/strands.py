@@ -11,8 +11,6 @@ from .. import workloads as w
 from ..runtimes import Asyncio
 from . import BaseAdapter
 
-RUNTIME = Asyncio
-FEATURES = {"plain", "types"}
 USAGE = {
     "inputTokens": w.INPUT_TOKENS,
     "outputTokens": w.OUTPUT_TOKENS,
@@ -53,6 +51,7 @@ class ScriptedModel(Model):
 
 
 class Adapter(BaseAdapter):
+    runtime = Asyncio
     """An Agent holds one conversation, so idle ones are wiped and used again."""
 
     sleep = asyncio.sleep
@@ -92,3 +91,6 @@ class Adapter(BaseAdapter):
             if event.get("data"):
                 on_delta(event["data"])
         self.release(agent)
+
+
+FEATURES = dict.fromkeys([None, "chat", "plain", "types"], Adapter)
