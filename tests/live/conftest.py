@@ -3,7 +3,7 @@ import subprocess
 import time
 from pathlib import Path
 
-import httpcore2
+import httpx2
 import pytest
 
 from tests.servers import CACHE
@@ -45,6 +45,6 @@ def llama_url(tmp_path_factory):
 
 def is_healthy(url):
     try:
-        return httpcore2.request("GET", f"{url}/health").status == 200
-    except httpcore2.NetworkError:
+        return httpx2.get(f"{url}/health", trust_env=False).status_code == 200
+    except httpx2.TransportError:
         return False

@@ -94,7 +94,7 @@ async def download_logs(service: str, context: ToolContext[Deps]) -> dict[str, i
         await trio.Path(scratch.name, "log").open("wb") as file,
         deps.desk.open("logs", service) as response,
     ):
-        async for chunk in response.aiter_stream():
+        async for chunk in response.aiter_bytes():
             size += await file.write(chunk)
             context.emit_progress({"bytes": size})
     return {"bytes": size}

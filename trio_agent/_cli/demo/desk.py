@@ -1,13 +1,19 @@
-"""A small support desk, served over HTTP on loopback for the demo's tools to call."""
+"""A small support desk, served over HTTP on loopback for the demo's tools to call.
+
+The demo must work with no extras, so the server is the standard library's, in threads.
+"""
 
 import contextlib
+import http.server
 import json
+import socketserver
+import threading
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 from urllib.parse import quote
 
-import h11
-import httpcore2
+import httpx2
 import trio
 
 from trio_agent import ToolError
@@ -22,61 +28,73 @@ _PAGES: dict[str, tuple[float, Any]] = {
 }
 _STALLS = "/logs/checkout"
 _FIRST_LOG_LINES = b"checkout: upstream took too long\n" * 64
+_POLL_SECONDS = 0.05  # how soon the server notices that it should stop
 
 
 class Desk:
-    """The desk's client. It talks to loopback directly, whatever proxies are set."""
+    """The desk's client."""
 
-    def __init__(self, url: str, pool: httpcore2.AsyncConnectionPool) -> None:
+    def __init__(self, url: str, client: httpx2.AsyncClient) -> None:
         self.url = url
-        self._pool = pool
+        self._client = client
+        self._responses: list[httpx2.Response] = []
 
     @property
     def requests_open(self) -> int:
-        return sum(not (each.is_idle() or each.is_closed()) for each in self._pool.connections)
+        """How many responses have begun and have not been closed."""
+        return sum(not response.is_closed for response in self._responses)
 
     @contextlib.asynccontextmanager
-    async def open(self, *path: str) -> AsyncIterator[httpcore2.Response]:
-        """Raises `ToolError`, for the model to read, if the desk has no such page."""
+    async def open(self, *path: str) -> AsyncIterator[httpx2.Response]:
+        """Stream a page. Raises `ToolError`, for the model to read, if there is no such page."""
         target = "".join(f"/{quote(part, safe='')}" for part in path)
-        async with self._pool.stream("GET", self.url + target) as response:
-            if response.status != 200:
+        async with self._client.stream("GET", self.url + target) as response:
+            self._responses.append(response)
+            if response.status_code != 200:
                 raise ToolError("Not found. The desk has ticket T-42 and the service 'checkout'.")
             yield response
 
     async def get(self, *path: str) -> Any:
+        """Fetch a page's JSON."""
         async with self.open(*path) as response:
             return json.loads(await response.aread())
 
 
 @contextlib.asynccontextmanager
 async def open_desk() -> AsyncIterator[Desk]:
-    async with trio.open_nursery() as nursery:
-        [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
-        await nursery.start(trio.serve_listeners, _serve, [listener])
-        async with httpcore2.AsyncConnectionPool() as pool:
-            yield Desk(f"http://127.0.0.1:{listener.socket.getsockname()[1]}", pool)
-        nursery.cancel_scope.cancel()
+    """Serve the desk for the length of the block."""
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Handler) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=[_POLL_SECONDS], daemon=True).start()
+        try:
+            # Loopback is reached directly, whatever proxies the environment names.
+            async with httpx2.AsyncClient(trust_env=False) as client:
+                yield Desk(f"http://127.0.0.1:{server.server_address[1]}", client)
+        finally:
+            # Shielded, so that the thread ends before its socket is closed.
+            with trio.move_on_after(1, shield=True):
+                await trio.to_thread.run_sync(server.shutdown, abandon_on_cancel=True)
 
 
-async def _serve(stream: trio.SocketStream) -> None:
-    """Answer one request. The log download begins, and then stalls until the client hangs up."""
-    connection = h11.Connection(h11.SERVER)
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):  # a cancelled tool hangs up
+            super().handle()
 
-    async def respond(status: int, body: bytes) -> None:
-        head = h11.Response(status_code=status, headers=[("connection", "close")])
-        await stream.send_all(connection.send(head) + connection.send(h11.Data(body)))
-
-    with contextlib.suppress(trio.BrokenResourceError, h11.ProtocolError):
-        while (request := connection.next_event()) is h11.NEED_DATA:
-            connection.receive_data(bytes(await stream.receive_some()))
-        if not isinstance(request, h11.Request):
+    def do_GET(self) -> None:
+        """Answer one request. The log download begins, and stalls until the client hangs up."""
+        if self.path == _STALLS:
+            self._respond(200, _FIRST_LOG_LINES)
+            self.rfile.read(1)
             return
-        if (path := request.target.decode()) == _STALLS:
-            await respond(200, _FIRST_LOG_LINES)
-            await stream.receive_some()
-            return
-        delay, page = _PAGES.get(path, (0, None))
-        await trio.sleep(delay)
-        await respond(200 if page else 404, json.dumps(page).encode())
-        await stream.send_all(connection.send(h11.EndOfMessage()))
+        delay, page = _PAGES.get(self.path, (0, None))
+        time.sleep(delay)
+        self._respond(200 if page else 404, json.dumps(page).encode())
+
+    def _respond(self, status: int, body: bytes) -> None:
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Keep the demo's output free of an access log."""
