@@ -1,126 +1,118 @@
-"""The support desk's agent, its web app, and a stand-in for a model."""
+"""The desk's web app: the page, the agent behind it, and who may do what."""
 
 import hashlib
-import json
-import re
 import secrets
-from collections.abc import AsyncIterator
 from pathlib import Path
 
+import attrs
+import msgspec
 import trio
+from agent import agent
+from shop import Account
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
 
-from trio_agent import (
-    Final,
-    ModelClient,
-    ModelRequest,
-    ModelResponse,
-    Sink,
-    Store,
-    ToolCall,
-    ToolContext,
-    ToolError,
-    create_agent,
-    tool,
-)
+from trio_agent import Message, ModelClient, RunConflictError, Store
 from trio_agent.integrations.asgi import Caller, create_app
 
-ORDERS = {
-    "1042": {"item": "stoneware teapot", "dollars": 48, "status": "delivered on Monday"},
-    "1077": {"item": "linen apron", "dollars": 32, "status": "out for delivery"},
-}
+YEAR = 365 * 24 * 3600
 
 
-def find(order: str) -> dict:
-    if order not in ORDERS:
-        raise ToolError(f"There is no order {order}.")
-    return {"order": order, **ORDERS[order]}
+class Note(msgspec.Struct, rename="camel"):
+    """A message from a customer whose refund is waiting for a manager."""
+
+    thread_id: str
+    id: str
+    content: str
 
 
-@tool(read_only=True, timeout=30)
-async def look_up_order(order: str) -> AsyncIterator[object]:
-    """Find an order, and ask the carrier where it is."""
-    found = find(order)
-    for number, doing in enumerate(["Finding the order", "Asking the carrier", "Reading scans"]):
-        yield {"doing": doing, "fraction": (number + 1) / 4}
-        await trio.sleep(0.4)
-    yield Final(found)
+@attrs.frozen
+class Desk:
+    """The desk's routes. A real shop would put its own sign-in in place of the cookie and key."""
 
+    client: ModelClient
+    store: Store
+    database: Path
+    manager_key: str
 
-@tool(require_approval=True, idempotent=True)
-async def refund(order: str, context: ToolContext[Path]) -> dict:
-    """Refund an order in full. A manager must approve."""
-    found = find(order)
-    await trio.Path(context.deps / f"refund-{order}.json").write_text(json.dumps(found))
-    return {"refunded": found["dollars"]}
+    def create_app(self) -> Starlette:
+        chat = create_app(agent, client=self.client, store=self.store, identify=self.identify)
+        routes = [
+            Mount("/agent", chat),
+            Route("/account", self.sign_in, methods=["POST"]),
+            Route("/note", self.add_note, methods=["POST"]),
+            Route("/queue", self.list_queue),
+            Mount("/", StaticFiles(directory=Path(__file__).with_name("page"), html=True)),
+        ]
+        return Starlette(routes=routes, lifespan=chat.lifespan, max_body_size=2**16)
 
+    def identify(self, request: Request) -> Caller:
+        if customer := request.headers.get("x-customer"):  # a manager, in this customer's chat
+            self.require_manager(request)
+            account = Account(self.database, customer)
+            return Caller(customer, account, decides=["approval"], by="manager")
+        account = self.account_of(request.cookies.get("session"))
+        return Caller(account.customer, account, decides=())  # who can withdraw, but not approve
 
-agent = create_agent(
-    id="support-desk",
-    instructions="You work at a kitchen shop's support desk. Look an order up before a refund.",
-    tools=[look_up_order, refund],
-)
-
-
-def create_desk(client: ModelClient, store: Store, folder: Path, manager_key: str) -> Starlette:
-    def is_manager(request: Request) -> bool:
+    def require_manager(self, request: Request) -> None:
         given = request.headers.get("authorization", "").removeprefix("Bearer ")
-        return secrets.compare_digest(given.encode(), manager_key.encode())
+        if not secrets.compare_digest(given.encode(), self.manager_key.encode()):
+            raise HTTPException(401, "That is not the manager's key.")
 
-    def identify(request: Request) -> Caller | None:
-        if is_manager(request):
-            return Caller(request.headers["x-customer"], folder, by="manager")
-        if session := request.cookies.get("session"):
-            # A customer may withdraw a request, but approve none.
-            return Caller(hashlib.sha256(session.encode()).hexdigest()[:16], folder, decides=())
-        return None
+    def account_of(self, session: str | None) -> Account:
+        if not session:
+            raise HTTPException(401, "You are signed out. Reload the page.")
+        return Account(self.database, hashlib.sha256(session.encode()).hexdigest()[:16])
 
-    async def page(request: Request) -> Response:
-        response = FileResponse(Path(__file__).with_name("index.html"))
-        if "session" not in request.cookies:
-            response.set_cookie("session", secrets.token_urlsafe(), httponly=True)
+    async def sign_in(self, request: Request) -> Response:
+        """Give the visitor's orders, and a cookie that outlives the browser."""
+        session = request.cookies.get("session") or secrets.token_urlsafe()
+        response = JSONResponse(await trio.to_thread.run_sync(self.account_of(session).open))
+        secure = request.url.scheme == "https"
+        response.set_cookie("session", session, max_age=YEAR, httponly=True, secure=secure)
         return response
 
-    async def queue(request: Request) -> Response:
-        if not is_manager(request):
-            return Response(status_code=401)
-        waiting = await store.list(status="waiting_for_human", agent_id=agent.id)
-        return JSONResponse([{"key": f"{r.id}@{r.updated_at}", **r.metadata} for r in waiting])
+    async def add_note(self, request: Request) -> Response:
+        """Add a message to a paused run. The refund keeps waiting, and the model reads it later."""
+        account = self.account_of(request.cookies.get("session"))
+        if request.headers.get("content-type") != "application/json":  # a form on another site
+            raise HTTPException(415, "The Content-Type must be application/json.")
+        try:
+            note = msgspec.json.decode(await request.body(), type=Note)
+        except msgspec.DecodeError as error:
+            raise HTTPException(400, str(error)) from None
 
-    chat = create_app(agent, client=client, store=store, identify=identify)
-    routes = [Route("/", page), Route("/queue", queue), Mount("/agent", chat)]
-    return Starlette(routes=routes, lifespan=chat.lifespan)
+        thread = {"user": account.customer, "thread_id": note.thread_id}
+        waiting = await self.store.list(status="waiting_for_human", metadata=thread)
+        run = await self.store.load(waiting[0].id) if waiting else None
+        changed = HTTPException(409, "The refund has just been decided.")
+        if run is None or run.pause is None:
+            raise changed
+        if all(message.id != note.id for message in run.messages):  # the page may try twice
+            message = Message("user", note.content, id=note.id)
+            try:
+                await agent.continue_run(
+                    run, human_input=message, client=self.client, store=self.store, deps=account
+                )
+            except RunConflictError:
+                raise changed from None
+        return Response(status_code=204)
 
-
-class RuleModel:
-    """Answers by a few rules, a word at a time, so that the desk works with no key."""
-
-    async def generate(self, request: ModelRequest, sink: Sink | None) -> ModelResponse:
-        text, tool_name, order = self.choose(request)
-        for word in re.findall(r"\S+\s*", text):
-            await trio.sleep(0.03)
-            if sink is not None:
-                sink.text(word)
-        calls = [ToolCall("", tool_name, {"order": order})] if tool_name else []
-        return ModelResponse(text, calls)
-
-    def choose(self, request: ModelRequest) -> tuple[str, str | None, str | None]:
-        last = request.messages[-1]
-        asked = next(each.text for each in reversed(request.messages) if each.role == "user")
-        order = match[0] if (match := re.search(r"\d{4}", asked)) else None
-        if order is None:
-            return "I can track an order or refund it. What is its number?", None, None
-        if last.role == "user":
-            return f"Let me look at order {order}.", "look_up_order", order
-        if last.is_error:
-            known = order in ORDERS
-            return "I'm sorry, that refund was not approved." if known else last.text, None, None
-        result = json.loads(last.text)
-        if "refunded" in result:
-            return f"Approved. ${result['refunded']} is on its way back to you.", None, None
-        if "refund" in asked.lower():
-            return f"I'll ask a manager to refund your {result['item']}.", "refund", order
-        return f"Your {result['item']} is {result['status']}.", None, None
+    async def list_queue(self, request: Request) -> Response:
+        """List the chats that wait for a manager, oldest first."""
+        self.require_manager(request)
+        waiting = await self.store.list(status="waiting_for_human", agent_id=agent.id)
+        return JSONResponse(
+            [
+                {
+                    "customer": run.metadata["user"],
+                    "threadId": run.metadata["thread_id"],
+                    "version": f"{run.id} {run.updated_at}",
+                }
+                for run in reversed(waiting)
+            ]
+        )

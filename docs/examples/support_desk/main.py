@@ -1,4 +1,4 @@
-"""A support desk on one page.
+"""A support desk in the browser.
 
     python main.py --serve 127.0.0.1:8000       serve it, and print its address
     python main.py                              play a refund through a restart, and exit
@@ -9,18 +9,20 @@ Needs `trio-agent[asgi]`. Add `--model provider:model` for a real model.
 import argparse
 import contextlib
 import functools
-import http.client
 import json
 import secrets
 import signal
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import Any
 
+import httpx2
 import hypercorn.trio
 import trio
-from desk import RuleModel, create_desk
+from desk import Desk
 from hypercorn.config import Config
+from rules import RuleModel
 
 from trio_agent.clients import open_client
 from trio_agent.stores import open_store
@@ -42,7 +44,7 @@ async def serving(bind: str, folder: Path, model: str | None = None) -> AsyncIte
         open_store(f"sqlite:///{folder / 'runs.db'}") as store,
         trio.open_nursery() as nursery,
     ):
-        app = create_desk(client, store, folder, key)
+        app = Desk(client, store, folder / "shop.db", key).create_app()
         config = Config.from_mapping(bind=[bind], loglevel="warning")
         serve = functools.partial(hypercorn.trio.serve, app, config, shutdown_trigger=stop.wait)
         (url,) = await nursery.start(serve)
@@ -57,13 +59,11 @@ async def serve(bind: str, folder: Path, model: str | None) -> None:
             await anext(signals)
 
 
-def post(url: str, headers: dict[str, str], **fields: object) -> dict:
+async def post(http: httpx2.AsyncClient, url: str, **fields: object) -> Any:
     """Send one AG-UI request, print the answer, and return the last event."""
-    body = json.dumps({"threadId": "tour", "runId": secrets.token_hex(), "messages": []} | fields)
-    with contextlib.closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
-        connection.request("POST", "/agent/", body, headers)
-        lines = list(connection.getresponse())
-    events = [json.loads(line[5:]) for line in lines if line.startswith(b"data:")]
+    body = {"threadId": "tour", "runId": secrets.token_hex(), "messages": []} | fields
+    lines = (await http.post(f"{url}/agent/", json=body)).raise_for_status().iter_lines()
+    events = [json.loads(line[5:]) for line in lines if line.startswith("data:")]
     for event in events:
         if event["type"] in ("TEXT_MESSAGE_CONTENT", "TEXT_MESSAGE_END"):
             print(event.get("delta", "\n"), end="")
@@ -71,24 +71,25 @@ def post(url: str, headers: dict[str, str], **fields: object) -> dict:
 
 
 async def tour(folder: Path) -> None:
-    async with serving("127.0.0.1:0", folder) as url:
+    async with serving("127.0.0.1:0", folder) as url, httpx2.AsyncClient(trust_env=False) as http:
+        await http.post(f"{url}/account")
         messages = [{"id": "1", "role": "user", "content": "Please refund order 1042"}]
-        ask = functools.partial(post, url, {"cookie": "session=tour"}, messages=messages)
-        (question,) = (await trio.to_thread.run_sync(ask))["outcome"]["interrupts"]
+        (question,) = (await post(http, url, messages=messages))["outcome"]["interrupts"]
 
-    print("(The server restarts, and a manager approves.)")
-    async with open_store(f"sqlite:///{folder / 'runs.db'}") as store:
-        (waiting,) = await store.list(status="waiting_for_human")
-    async with serving("127.0.0.1:0", folder) as url:
-        headers = {"authorization": manager_key(folder), "x-customer": waiting.metadata["user"]}
+    print(
+        "(The server restarts. A manager approves this:", question["metadata"]["input"], end=")\n"
+    )
+    async with serving("127.0.0.1:0", folder) as url, httpx2.AsyncClient(trust_env=False) as http:
+        http.headers["authorization"] = f"Bearer {manager_key(folder)}"
+        (waiting,) = (await http.get(f"{url}/queue")).json()
+        http.headers["x-customer"] = waiting["customer"]
         yes = {"interruptId": question["id"], "status": "resolved", "payload": {"approved": True}}
-        await trio.to_thread.run_sync(functools.partial(post, url, headers, resume=[yes]))
-    print("Recorded:", await trio.Path(folder / "refund-1042.json").read_text())
+        await post(http, url, resume=[yes])
     print("For the page itself, run this with --serve 127.0.0.1:8000")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="A support desk on one page.")
+    parser = argparse.ArgumentParser(description="A support desk in the browser.")
     parser.add_argument("--serve", metavar="HOST:PORT", help="serve the page until Ctrl-C")
     parser.add_argument("--data", type=Path, default=Path("desk-data"), help="where runs are kept")
     parser.add_argument("--model", help="provider:model; by default, a few rules answer")
