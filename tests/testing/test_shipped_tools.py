@@ -49,8 +49,6 @@ def folder(tmp_path):
         ("researcher", "search", {"words": "tea"}),
         ("researcher", "read", {"path": "tea/notes.md"}),
         ("shell_tool", "shell", {"command": "echo hello"}),
-        ("support_desk/desk", "look_up_order", {"order": "1042"}),
-        ("support_desk/desk", "refund", {"order": "1042"}),
         ("triage", "fetch_ticket", {"ticket_id": "T-42"}),
     ],
 )
@@ -58,6 +56,15 @@ def test_the_tools_of_the_examples_leak_nothing(name, tool, input, folder):
     deps = {"triage": {"T-42": "Help"}, "customer_service": SimpleNamespace(seats={"B": "1A"})}
     options = {"deps": deps.get(name, folder), "state": {"booking": "B"}, "seeds": [0]}
     assert sweep_tool(getattr(example(name), tool), input, **options) > 3
+
+
+@pytest.mark.parametrize("tool", ["look_up_order", "refund"])
+def test_the_tools_of_the_support_desk_leak_nothing(tool, folder, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES / "support_desk")
+    module = example("support_desk/agent")
+    account = module.Account(folder / "shop.db", "customer")
+    account.open()
+    assert sweep_tool(getattr(module, tool), {"order": "1042"}, deps=account, seeds=[0]) > 3
 
 
 def test_the_example_tool_that_runs_a_sub_agent_leaks_nothing():
@@ -80,7 +87,6 @@ def test_the_example_tool_that_runs_a_sub_agent_leaks_nothing():
     ],
     ids=lambda value: getattr(value, "id", ""),
 )
-@pytest.mark.filterwarnings("ignore:Async generator .*aiter_stream:ResourceWarning")
 def test_the_tools_of_the_demo_leak_nothing(tool, input, folder):
     async def scenario():
         async with open_desk() as desk:

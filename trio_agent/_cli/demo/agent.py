@@ -80,7 +80,7 @@ async def fetch_incidents(service: str, context: ToolContext[Deps]) -> Any:
 @tool(id="download-logs", timeout=0.6)
 async def download_logs(service: str, context: ToolContext[Deps]) -> dict[str, int]:
     """Download a service's logs."""
-    deps, size = context.deps, 0
+    deps = context.deps
     scratch = tempfile.TemporaryDirectory(prefix="trio-agent-demo-")
 
     def clean_up() -> None:
@@ -90,14 +90,15 @@ async def download_logs(service: str, context: ToolContext[Deps]) -> dict[str, i
             deps.note("", f"cleanup: scratch file gone, {deps.desk.requests_open} requests open")
 
     context.defer(clean_up)
-    async with (
-        await trio.Path(scratch.name, "log").open("wb") as file,
-        deps.desk.open("logs", service) as response,
-    ):
+    file, log = trio.Path(scratch.name, "log"), bytearray()
+    await file.touch()
+    async with deps.desk.open("logs", service) as response:
+        # The loop awaits nothing else, so a cancellation also closes httpx2's generators.
         async for chunk in response.aiter_bytes():
-            size += await file.write(chunk)
-            context.emit_progress({"bytes": size})
-    return {"bytes": size}
+            log += chunk
+            context.emit_progress({"bytes": len(log)})
+    await file.write_bytes(log)
+    return {"bytes": len(log)}
 
 
 page_on_call = define_tool(

@@ -8,13 +8,11 @@ import http.server
 import json
 import socketserver
 import threading
-import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 from urllib.parse import quote
 
 import httpx2
-import trio
 
 from trio_agent import ToolError
 
@@ -28,7 +26,7 @@ _PAGES: dict[str, tuple[float, Any]] = {
 }
 _STALLS = "/logs/checkout"
 _FIRST_LOG_LINES = b"checkout: upstream took too long\n" * 64
-_POLL_SECONDS = 0.05  # how soon the server notices that it should stop
+_POLL_SECONDS = 0.01  # how soon the server notices that it should stop
 
 
 class Desk:
@@ -63,32 +61,48 @@ class Desk:
 @contextlib.asynccontextmanager
 async def open_desk() -> AsyncIterator[Desk]:
     """Serve the desk for the length of the block."""
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Handler) as server:
-        server.daemon_threads = True
-        threading.Thread(target=server.serve_forever, args=[_POLL_SECONDS], daemon=True).start()
+    with _serving() as url:
+        # Loopback is reached directly, whatever proxies the environment names.
+        async with httpx2.AsyncClient(trust_env=False) as client:
+            yield Desk(url, client)
+
+
+@contextlib.contextmanager
+def _serving() -> Iterator[str]:
+    """Leaving the block waits for the server's threads, which it first tells to stop."""
+    with _Server() as server:
+        thread = threading.Thread(target=server.serve_forever, args=[_POLL_SECONDS])
+        thread.start()
         try:
-            # Loopback is reached directly, whatever proxies the environment names.
-            async with httpx2.AsyncClient(trust_env=False) as client:
-                yield Desk(f"http://127.0.0.1:{server.server_address[1]}", client)
+            yield f"http://127.0.0.1:{server.server_address[1]}"
         finally:
-            # Shielded, so that the thread ends before its socket is closed.
-            with trio.move_on_after(1, shield=True):
-                await trio.to_thread.run_sync(server.shutdown, abandon_on_cancel=True)
+            server.stopping.set()
+            server.shutdown()
+            thread.join()
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.stopping = threading.Event()
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
+    server: _Server
+    timeout = 1  # so that a connection that sends nothing cannot hold up the exit
+
     def handle(self) -> None:
         with contextlib.suppress(ConnectionError):  # a cancelled tool hangs up
             super().handle()
 
     def do_GET(self) -> None:
-        """Answer one request. The log download begins, and stalls until the client hangs up."""
+        """Answer one request. The log download begins, and then stalls."""
         if self.path == _STALLS:
             self._respond(200, _FIRST_LOG_LINES)
-            self.rfile.read(1)
+            self.server.stopping.wait()
             return
         delay, page = _PAGES.get(self.path, (0, None))
-        time.sleep(delay)
+        self.server.stopping.wait(delay)
         self._respond(200 if page else 404, json.dumps(page).encode())
 
     def _respond(self, status: int, body: bytes) -> None:
