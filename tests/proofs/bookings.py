@@ -91,6 +91,7 @@ class Booking:
             return {"rejections": list(kinds)}
         if "delivery" in kinds.values():
             await store.deliver(run.id, "ticket", 1)
+            await trio.sleep(2000)  # the run wakes after its deadline, and the delivery still wins
         elif run.status == "waiting":
             await trio.sleep(101)
         elif self._people == "cancel":
@@ -113,6 +114,7 @@ class Booking:
         if run is None:
             assert not ledger, "9: something ran, with no last event"
             return
+        assert "nothing was delivered" not in run.to_json(), "a delivery that was in time was lost"
         if "input_guardrails" in self._options:
             assert "4111" not in run.to_json(requests=True), "what a guardrail removed was kept"
         if "on_cancel" in self._options and run.status == "cancelled":
