@@ -163,3 +163,17 @@ async def test_changing_a_result_does_not_change_the_run():
     run = await Trip(SEAT).start()
     run.timeline.calls["c1"].result.clear()
     assert run.steps[0].tool_results[0].result == {"did": "seat"}
+
+
+def test_the_time_before_a_fork_is_a_break():
+    trip = Trip(SLOW)
+
+    async def scenario():
+        run = await trip.start()
+        await trio.sleep(1000)
+        return await trip.agent.fork(run, step=1)
+
+    timeline = run_seeded(scenario).timeline
+    gap = next(part for part in timeline.parts if isinstance(part, Break))
+    offsets = [round(time - timeline.started_at) for time in (gap.start, gap.end)]
+    assert (gap.status, offsets) == ("forked", [60, 1060])

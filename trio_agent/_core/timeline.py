@@ -90,8 +90,9 @@ class CallHistory:
 class Break:
     """A time when nobody was running the run: after it ended or paused, or its owner went."""
 
-    status: Literal[j.Ending, "released", "lost"]
-    """The run's status, or `released` after a shutdown, or `lost` after a crash."""
+    status: Literal[j.Ending, "released", "lost", "forked"]
+    """The run's status, or `released` after a shutdown, `lost` after a crash, or `forked` for the
+    time between the steps that a fork copied and the fork itself."""
     start: float
     """When it began, in seconds since the epoch. For `lost`, the last time that was saved."""
     reason: str | None = None
@@ -204,6 +205,8 @@ class _RunBuilder:
                 self._begin_break(Break(entry.status, entry.at, entry.reason, entry.error))
             case j.Released():
                 self._begin_break(Break("released", entry.at))
+            case j.Forked():
+                self._begin_break(Break("forked", self._now))
             case j.Resumed():
                 self._resume(entry, before)
             case _ if isinstance(entry, j.CallEntry):

@@ -42,6 +42,7 @@ _BREAKS = {
     "waiting": "waiting",
     "lost": "process lost",
     "released": "shut down",
+    "forked": "until the fork",
 }
 _NOTICEABLE = 0.005  # a shorter wait for a slot is the engine's own bookkeeping
 _HINT_LENGTH = 200
