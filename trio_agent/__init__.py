@@ -107,6 +107,7 @@ from ._core.run import (
     Run as Run,
     RunStatus as RunStatus,
 )
+from ._core.sources import current_timestamp as current_timestamp
 from ._core.steps import (
     FailedAttempt as FailedAttempt,
     SideRequest as SideRequest,

@@ -239,3 +239,19 @@ async def test_a_store_does_not_change_which_tools_are_entered(
             Trip(*tools, sleeper("t", 9, log=log), tool_concurrency=2, store=store).start()
         )
         assert bool(log) == entered
+
+
+async def test_a_refused_reply_is_marked_and_its_text_is_in_no_item():
+    agent = create_agent(
+        id="a", human_review=lambda asked: Review("why") if asked.step_index == 0 else None
+    )
+    client = ScriptedClient("Free money!", "Sorry.")
+    run = await agent.run("go", client=client)
+    assert [step.withheld for step in run.steps] == [True]
+    refusing = agent.continue_stream(run, client=client, rejections=[run.pause.reviews[0].id])
+    async with refusing as stream:
+        items = [item async for item in stream.items()]
+        run = await stream.result()
+    assert [step.withheld for step in run.steps] == [True, False]
+    assert tuple(items) == tuple(run.items)
+    assert "Free money" not in repr(items)

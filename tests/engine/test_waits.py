@@ -5,7 +5,7 @@ import trio
 
 from tests.engine.travel import CHARGE, EMAIL, SEAT, Trip, durable, effect
 from tests.scripts import failure, pending, told, types
-from trio_agent import Review, Run, RunConflictError, ToolFailedError
+from trio_agent import Review, Run, RunConflictError, ToolFailedError, current_timestamp
 from trio_agent.stores import MemoryStore
 
 DAY = 86_400
@@ -175,3 +175,18 @@ async def test_a_review_expires_too(clock):
     await trio.sleep(9)
     await failure(trip.go_on(run, approvals=[run.pause.reviews[0].id]), ValueError, "expired")
     assert ("expired" in told(await trip.go_on(run))[0], trip.ledger) == (True, [])
+
+
+async def test_state_that_is_given_to_a_waiting_run_is_saved_and_seen_by_its_tools(clock):
+    async def read(context):
+        await context.sleep(10)
+        return context.state
+
+    trip = Trip(durable(read), store=MemoryStore())
+    run = await trip.start(state={"seat": "12A"})
+    assert run.wake_at == current_timestamp() + 10
+    await trip.go_on(state={"seat": "1B"})
+    await trio.sleep(10)
+    async with trip.agent.continue_stream("r", **trip.options) as stream:
+        assert stream.state == {"seat": "1B"}
+        assert told(await stream.result()) == ['[{"seat":"1B"}]']

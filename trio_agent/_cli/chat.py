@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import time
 import uuid
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -22,6 +21,7 @@ from trio_agent import (
     Store,
     Stream,
     Usage,
+    current_timestamp,
 )
 from trio_agent.stores import open_store
 from trio_agent.toolsets import Workspace
@@ -351,7 +351,7 @@ def _can_go_on(run: Run[Any], delivered: set[str]) -> bool:
     if run.pause is None or not run.pause.needs_person:
         return True
     waits = [each for each in run.pause.pending_tool_calls if each.kind == "delivery"]
-    is_due = run.wake_at is not None and run.wake_at <= time.time()
+    is_due = run.wake_at is not None and run.wake_at <= current_timestamp()
     return is_due or any(each.input["name"] in delivered for each in waits)
 
 

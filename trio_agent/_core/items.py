@@ -116,10 +116,11 @@ def reply_items(step: StepRecord) -> Iterator[Item]:
     native = response.native
     parts = dict(enumerate(native.parts)) if native else {}
     raw = {key: parts.get(place) for key, place in native.positions.items()} if native else {}
-    if response.reasoning or "reasoning" in raw:
+    refused = step.review is not None and step.review.refused
+    if not refused and (response.reasoning or "reasoning" in raw):
         yield ReasoningItem(response.reasoning, raw.get("reasoning"))
     yield from map(HostedCallItem, response.hosted_calls)
-    if response.text:
+    if not refused and response.text:
         yield MessageItem(response.text, raw.get("message"), response.citations)
     for number, call in enumerate(step.calls.values()):
         yield ToolCallItem(call.call, raw.get(f"call:{number}"))

@@ -96,6 +96,11 @@ class StepRecord(Struct, eq=False):
         """The review that keeps this reply waiting for a person, if there is one."""
         return self.review if self.needs_review else None
 
+    @property
+    def withheld(self) -> bool:
+        """Whether this reply has yet to pass its review, or was refused."""
+        return self.needs_review or (self.review is not None and self.review.refused)
+
 
 class HandoffRecord(Struct, frozen=True):
     by: str | None

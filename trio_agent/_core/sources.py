@@ -55,6 +55,14 @@ class Sources:
 SOURCES = trio.lowlevel.RunVar[Sources]("trio_agent.sources")
 
 
+def current_timestamp() -> float:
+    """Now, in seconds since the epoch, to compare with `run.wake_at` or `store.list(due_by=)`.
+
+    This is `time.time()`, except under a seeded clock, whose virtual time it follows.
+    """
+    return current_sources().now() if trio.lowlevel.in_trio_run() else time.time()
+
+
 def current_sources() -> Sources:
     try:
         return SOURCES.get()

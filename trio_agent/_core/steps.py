@@ -139,6 +139,8 @@ class Step(_LazyRequest):
     """When the reply was complete."""
     reviewed_by: str | None = attrs.field(default=None, eq=False)
     """Who accepted or refused the reply, if `human_review` held it."""
+    withheld: bool = attrs.field(default=False, eq=False)
+    """True if the reply has yet to pass `human_review`, or was refused. Do not show it to users."""
     failed_attempts: tuple[FailedAttempt, ...] = attrs.field(default=(), eq=False, repr=False)
     """The attempts that failed since the step before."""
     side_requests: tuple[SideRequest, ...] = attrs.field(default=(), eq=False, repr=False)
@@ -208,6 +210,7 @@ def view_step(record: Record, index: int) -> Step:
         step.reply.requested_at,
         step.reply.at,
         step.review.by if step.review else None,
+        step.withheld,
         tuple([view_attempt(each) for each in step.lead_up if type(each) is j.RequestFailed]),
         tuple([view_side_request(each) for each in step.lead_up if type(each) is j.Spent]),
     )

@@ -89,6 +89,8 @@ class ContinueOptions(_EveryRunOptions[Deps], total=False):
     """The ids of interrupted calls to run again."""
     human_input: object
     """A user's message. It refuses held replies, and skips calls that are only queued."""
+    state: Any
+    """JSON that replaces the run's state, such as what a person edited during the pause."""
     by: str | None
     """Who decided."""
 

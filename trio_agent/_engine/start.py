@@ -60,7 +60,7 @@ _EVERY_RUN = (
     "steps_used",
 )
 _NEW_RUN = ("state", "history", "run_id", "metadata", "conversation", "keep_state", "keep_agent")
-_DECISIONS = ("approvals", "rejections", "edits", "tool_outputs", "reruns", "human_input", "by")
+_DECISIONS = ("approvals", "rejections", "edits", "tool_outputs", "reruns", "human_input")
 
 
 @attrs.frozen(kw_only=True)
@@ -248,11 +248,12 @@ class _Located:
 
 
 async def resume(agent: Options, run: Run[Any] | str, arguments: Mapping[str, Any]) -> Runner:
-    environment, named, options = _split(arguments, _DECISIONS)
+    environment, named, options = _split(arguments, (*_DECISIONS, "by", "state"))
     check_type("the run to continue", run, Run | str, "a Run, or the id of a stored one")
     human_input, by = named.pop("human_input", None), named.pop("by", None)
     message = None if human_input is None else user_message(human_input)
     by = None if by is None else check_name("by", by)
+    state = None if named.get("state") is None else as_json(named["state"], "state")
     decisions = gather(named)
     await trio.lowlevel.checkpoint_if_cancelled()
 
@@ -263,7 +264,7 @@ async def resume(agent: Options, run: Run[Any] | str, arguments: Mapping[str, An
     _check_pause_was_not_cancelled(snapshot.record, decisions)
     own = override(agent, options, snapshot.record.latest_start)
     find_agent(own.agent, snapshot.record.active_agent_id)
-    if not decisions and message is None and _is_not_due(found):
+    if not decisions and message is None and state is None and _is_not_due(found):
         runner = environment.runner(environment.parts(own.agent, snapshot.record), previous_status)
         runner.unchanged = found.run
         return runner
@@ -278,6 +279,9 @@ async def resume(agent: Options, run: Run[Any] | str, arguments: Mapping[str, An
         parts.writer.write(
             j.Resumed(parts.sources.new_id(), parts.sources.now(), by, own.unsaved, own.saved)
         )
+        if state is not None:
+            parts.state.value = state
+            parts.state.flush()
         message = message and await _checked(message, runner, found.run)
         if found.stored is not None and found.stored.cancel_request is not None:
             runner.cancel(found.stored.cancel_request.reason)

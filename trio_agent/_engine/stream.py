@@ -8,6 +8,7 @@ from typing import Any, Generic
 import trio
 
 from .._core import events as e
+from .._core.copies import copy_json
 from .._core.errors import describe, raise_as_it_was, ungroup
 from .._core.items import Item
 from .._core.jsontext import valid_text
@@ -41,6 +42,11 @@ class Stream(Generic[Output_co]):
     def run_id(self) -> str:
         """The id of the run."""
         return self._runner.parts.record.began.run_id
+
+    @property
+    def state(self) -> Any:
+        """A copy of the run's state as it is now, with the changes of calls that are at work."""
+        return copy_json(self._runner.parts.state.value)
 
     def text(self) -> AsyncIterator[str]:
         """The pieces of the model's text, from every step."""

@@ -20,12 +20,10 @@ from typing import Any
 import attrs
 import trio
 
-from trio_agent import GuardrailError, Message, Run, RunConflictError
+from trio_agent import GuardrailError, Message, Run, RunConflictError, current_timestamp
 from trio_agent.stores import follow_run
 
-from . import _clock
 from ._caller import Caller
-from ._frontend import SharedState
 from ._questions import Decisions, Question, decide, questions
 from ._report import Teller
 from ._request import ChatRequest, Posted, Refusal, digest, join
@@ -173,7 +171,7 @@ class Exchange:
     async def _begin(self, thread: Thread, fork: Fork | None, new: Sequence[Posted]) -> Teller:
         request, caller, settings = self.request, self.caller, self.settings
         message, run_id = join(new) if new else None, self._run_id()
-        setup = Setup(settings, caller, settings.page(request, None), SharedState(run_id))
+        setup = Setup(settings, caller, settings.page(request, None))
         await self._wait_for_readers_to_leave()
         if await self._end(thread, "superseded"):
             thread = await self._read()
@@ -245,8 +243,9 @@ class Exchange:
         run, settings, before = thread.last, self.settings, [*thread.current.lines]
         assert run is not None
         edit = settings.posted_state(self.request) if arguments else None
-        state = SharedState(run.id, None if edit == run.state else edit)
-        setup = Setup(settings, self.caller, settings.page(self.request, run), state)
+        if edit is not None and edit != run.state:
+            arguments["state"] = edit
+        setup = Setup(settings, self.caller, settings.page(self.request, run))
         if "human_input" in arguments:
             before.append(Line(arguments["human_input"]))
         live = Live(setup, run.id, before)
@@ -307,7 +306,7 @@ class Exchange:
     async def _is_due(self, run: Run[Any]) -> bool:
         store = self.settings.store
         return run.pause is not None and bool(
-            await store.list(conversation=run.conversation, due_by=_clock.now())
+            await store.list(conversation=run.conversation, due_by=current_timestamp())
         )
 
     async def _is_orphaned(self, run: Run[Any]) -> bool:
@@ -323,4 +322,5 @@ def _is_unfinished(run: Run[Any]) -> bool:
 
 
 def _has_expired(question: Question) -> bool:
-    return question.about.expires_at is not None and question.about.expires_at <= _clock.now()
+    expires_at = question.about.expires_at
+    return expires_at is not None and expires_at <= current_timestamp()

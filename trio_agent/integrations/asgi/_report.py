@@ -9,7 +9,6 @@ from trio_agent import DeltaEvent, Run, RunEndedEvent, ToolArgumentsDeltaEvent
 from trio_agent.stores import follow_run
 
 from ._encoder import Encoder
-from ._frontend import SharedState
 from ._narrator import Narrator
 from ._questions import questions
 from ._request import ChatRequest, Refusal
@@ -49,10 +48,10 @@ class Report:
 
     async def follow_live(self, live: Live, catch_up: bool) -> None:
         self._resume_from(live.before, catch_up)
-        outbox, tell, state = self._encoder.outbox, self._narrator.tell, live.setup.state
+        outbox, tell = self._encoder.outbox, self._narrator.tell
         async with trio.open_nursery() as nursery:
             if self._reveals_state:
-                nursery.start_soon(self._watch_state, state)
+                nursery.start_soon(self._watch_state, live)
             async for event in live.stream.events(nested=True):
                 if outbox.must_wait():
                     await outbox.wait()
@@ -63,13 +62,13 @@ class Report:
                     run = event.run
                     break
                 if self._reveals_state:
-                    self._send_state(state.read())
+                    self._send_state(live.stream.state)
             nursery.cancel_scope.cancel()
         await live.done.wait()  # or the client's next request could find the thread busy
         if live.unsaved is not None:
             self._encoder.fail("store_failed", "The run could not be saved. Reconnect to catch up.")
         else:
-            self._finish(run, run.state if state.edit is None else state.edit)
+            self._finish(run)
 
     async def follow_stored(self, thread: Thread) -> None:
         if (run := thread.last) is None:
@@ -81,7 +80,7 @@ class Report:
         if run.status == "running":
             self._encoder.fail("run_orphaned", "The run lost its server. Reconnect.")
         else:
-            self._finish(run, run.state)
+            self._finish(run)
 
     async def _follow_elsewhere(self, run: Run[Any], lines: Sequence[Line]) -> Run[Any]:
         """Pass on each message that another process saves, until the run ends or is orphaned."""
@@ -105,19 +104,19 @@ class Report:
         self._narrator.assume(line for line in lines if line.id not in ids)
         self._narrator.restate(missing)
 
-    async def _watch_state(self, state: SharedState) -> None:
+    async def _watch_state(self, live: Live) -> None:
         while True:
             await trio.sleep(_STATE_INTERVAL)
-            self._send_state(state.read())
+            self._send_state(live.stream.state)
 
     def _send_state(self, state: Any) -> None:
         if self._reveals_state and state is not None and state != self._state_sent:
             self._state_sent = state
             self._encoder.state(state)
 
-    def _finish(self, run: Run[Any], state: Any) -> None:
+    def _finish(self, run: Run[Any]) -> None:
         self._runs.mark_seen(run.id)
-        self._send_state(state)
+        self._send_state(run.state)
         if run.status == "failed":
             error = run.error if "errors" in self._settings.reveal else None
             self._encoder.fail("run_failed", error or "The run failed.")

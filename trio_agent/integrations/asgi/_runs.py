@@ -16,12 +16,10 @@ import attrs
 import trio
 from starlette.exceptions import HTTPException
 
-from trio_agent import Run, RunConflictError, StoreError, Stream
+from trio_agent import Run, RunConflictError, StoreError, Stream, current_timestamp
 from trio_agent.stores import RunSummary
 
-from . import _clock
 from ._caller import Caller
-from ._frontend import SharedState
 from ._request import Posted
 from ._setup import Settings, Setup
 from ._threads import Thread, key_of
@@ -187,7 +185,6 @@ class Runs:
                 if self._stopping:
                     live.stream.stop("shutdown")
                 task_status.started()
-                _clock.set_by((await anext(live.stream.events())).timestamp)
                 if (await live.stream.result()).pause is not None:
                     self._remember(self._callers, live.run_id, live.setup.caller)
         except Exception as error:
@@ -217,7 +214,7 @@ class Runs:
                 await trio.sleep(_POLL_SECONDS)
                 await self._save_all(nursery)
                 try:
-                    due = await store.list(agent_id=agent.id, due_by=_clock.now())
+                    due = await store.list(agent_id=agent.id, due_by=current_timestamp())
                 except StoreError as error:
                     logger.warning("could not look for runs that are due: %s", error)
                     continue
@@ -256,7 +253,7 @@ class Runs:
                 if run is None or run.id != summary.id or run.status != summary.status:
                     return
                 page = self._settings.page(None, run)
-                setup = Setup(self._settings, caller, page, SharedState(run.id))
+                setup = Setup(self._settings, caller, page)
                 live = Live(setup, run.id, thread.current.lines)
                 await self._start(key, live, functools.partial(setup.resume, run), nursery)
                 retry.reset()

@@ -7,10 +7,10 @@ from typing import Any
 import attrs
 import msgspec
 
-from trio_agent import Agent, Handoff, Message, ModelClient, Run, Store, Stream
+from trio_agent import Agent, Message, ModelClient, Run, Store, Stream
 
 from ._caller import Caller
-from ._frontend import Page, SharedState, with_page
+from ._frontend import Page, with_page
 from ._request import ChatRequest
 
 _FOR_NEW_RUNS = ("metadata", "keep_agent")
@@ -50,14 +50,6 @@ class Settings:
         names = ("input_guardrails", "parallel_guardrails")
         return any(getattr(self.agent, name) or caller.options.get(name) for name in names)
 
-    def is_reviewed(self, caller: Caller) -> bool:
-        agents: list[Any] = [self.agent]
-        for agent in agents:
-            handoffs = agent.handoffs() if callable(agent.handoffs) else agent.handoffs
-            targets = (each.agent if isinstance(each, Handoff) else each for each in handoffs)
-            agents += [each for each in targets if all(each.id != a.id for a in agents)]
-        return "human_review" in caller.options or any(each.human_review for each in agents)
-
 
 @attrs.frozen
 class Setup:
@@ -66,14 +58,12 @@ class Setup:
     settings: Settings
     caller: Caller
     page: Page
-    state: SharedState
 
     def begin(
         self, message: Message | None, metadata: Mapping[str, Any], **arguments: Any
     ) -> AbstractAsyncContextManager[Stream[Any]]:
         caller, (agent, options) = self.caller, self._prepare()
         notes = {
-            "reviewed": self.settings.is_reviewed(caller),
             "needs_caller": bool(caller.deps is not None or caller.client or caller.options),
             "page": msgspec.to_builtins(self.page),
         }
@@ -92,10 +82,8 @@ class Setup:
         settings, caller, changes = self.settings, self.caller, dict[str, Any]()
         agent, options = settings.agent, dict(caller.options)
         if self.page.tools or self.page.context:
-            tools = with_page(options.get("tools", agent.tools), self.page, self.state)
+            tools = with_page(options.get("tools", agent.tools), self.page)
             (options if "tools" in options else changes)["tools"] = tools
-        if "state" in settings.reveal:
-            changes["tool_middleware"] = (self.state.around_call, *agent.tool_middleware)
         client = settings.client if caller.client is None else caller.client
         options |= {"client": client, "deps": caller.deps, "store": settings.store}
         return attrs.evolve(agent, **changes) if changes else agent, options

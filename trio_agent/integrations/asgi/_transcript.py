@@ -87,7 +87,7 @@ def own_lines(run: Run[Any]) -> Iterator[Line]:
         if message.role == "assistant":
             step = next(steps)
             id, results = reply_id(run.id, step.index), final_results(step, run)
-            if metadata.get("reviewed") and not _passed_review(step, run):
+            if step.withheld:
                 id = HIDDEN + id
         elif "message_ids" in metadata and previous is None:
             id = metadata["message_ids"][-1]
@@ -95,14 +95,3 @@ def own_lines(run: Run[Any]) -> Iterator[Line]:
             id = f"{HIDDEN}{id}"  # version 0.1.0 did not mark its notes, which may quote an error
         yield Line(message if id == message.id else attrs.evolve(message, id=id), run, results)
         previous = message.role
-
-
-def _passed_review(step: Step, run: Run[Any]) -> bool:
-    """A reply is known to be neither held nor refused only once it has had an effect."""
-    if any(each.started_at is not None or each.decision for each in step.tool_results):
-        return True
-    if step.index < len(run.steps) - 1:
-        return False
-    if run.pause is not None:
-        return not any(review.id.startswith("review:") for review in run.pause.reviews)
-    return has_answer(run)

@@ -1,7 +1,6 @@
 """Runs a served call to its end, through any pauses, and says how it went."""
 
 import inspect
-import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -24,6 +23,7 @@ from trio_agent import (
     ToolPreliminaryResultEvent,
     ToolTimeoutError,
     create_agent,
+    current_timestamp,
     run_tool,
     step_count_is,
 )
@@ -104,7 +104,7 @@ class Host:
         """The arguments that continue the run, or `None` if this server cannot give them."""
         pending = pause.pending_tool_calls
         if not pending and not pause.reviews and wake_at is not None:
-            await trio.sleep(max(wake_at - time.time(), 0.01))
+            await trio.sleep(max(wake_at - current_timestamp(), 0.01))
             return {}
         if self._approve is None or pause.reviews or any(p.kind != "approval" for p in pending):
             return None
