@@ -13,6 +13,7 @@ import attrs
 import pytest
 import trio
 
+from tests.tools.test_process import alive
 from trio_agent import Image, Offer, Run, ToolCall, ToolError, create_agent, define_tool, tool
 from trio_agent.stores import open_store
 from trio_agent.testing import ScriptedClient
@@ -264,6 +265,7 @@ async def test_a_cancellation_kills_the_script_and_undoes_its_calls(rest):
 
 APPLICATION = """
 import sys, trio
+from tests.tools.test_process import alive
 from trio_agent import ToolCall, create_agent, tool
 from trio_agent.stores import open_store
 from trio_agent.testing import ScriptedClient
@@ -301,12 +303,12 @@ async def test_after_a_kill_the_interpreter_is_gone_and_no_call_is_repeated(tmp_
             while b'"call_ended"' not in b"".join((await store.read("r")).entries):  # noqa: ASYNC110
                 await trio.sleep(0.02)
             [pid] = interpreters(process.pid)
-            handle = os.pidfd_open(pid)
         finally:
             process.kill()
             await process.wait()
-        with open(handle, "rb"), trio.fail_after(60):  # noqa: ASYNC230
-            await trio.lowlevel.wait_readable(handle)
+        with trio.fail_after(60):
+            while alive(pid):  # noqa: ASYNC110
+                await trio.sleep(0.02)
         while (await store.read("r")).held:  # noqa: ASYNC110
             await trio.sleep(0.02)
         bank, client = Bank(), ScriptedClient("done")
