@@ -261,3 +261,30 @@ async def test_a_plain_undo_does_not_queue_behind_other_tools_threads():
     async with limiter:
         await Trip(durable(seat, SOLD_OUT)).start()
     assert undone == ["seat"]
+
+
+@pytest.mark.parametrize(("delivered_after", "winner"), [(9, "ticket"), (11, "timer")])
+async def test_of_waits_that_race_the_first_due_wins_however_late_the_run_wakes(
+    clock, delivered_after, winner
+):
+    async def race(context):
+        send, receive = trio.open_memory_channel(2)
+
+        async def report(name, wait, argument):
+            await wait(argument)
+            await send.send(name)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(report, "ticket", context.wait_for, "ticket")
+            nursery.start_soon(report, "timer", context.sleep, 10)
+            winners.append(await receive.receive())
+            nursery.cancel_scope.cancel()
+
+    for _ in range(10):  # Trio runs tasks in a random order
+        winners, trip = [], Trip(durable(race, CHARGE), store=MemoryStore())
+        await trip.start()
+        await trio.sleep(delivered_after)
+        await trip.store.deliver("r", "ticket")
+        await trio.sleep(100)
+        await trip.go_on(await trip.go_on(), approvals=["c1/charge:1"])
+        assert winners == [winner, winner]

@@ -19,6 +19,7 @@ import trio
 
 from .._core import events as e, journal as j
 from .._core.attachments import Attachment
+from .._core.commits import Delivery
 from .._core.copies import copy_json
 from .._core.errors import (
     AgentError,
@@ -63,7 +64,9 @@ class NestedCalls:
         self._used: set[str] = set()
         self._at_work: set[str] = set()
         self._waiting: set[str] = set()
-        self._order = ResultOrder(record.calls.values())
+        self._order = ResultOrder((), {})  # until `enter` has seen which waits are due
+        self._deliveries: dict[str, Delivery] = {}
+        self._deliveries_read_at = -math.inf
         self._expected = _expected_keys(record, site)
         self._patience_ends = math.inf
         self._outer_deadline = trio.current_effective_deadline()
@@ -79,6 +82,7 @@ class NestedCalls:
 
     async def enter(self, body: Callable[[], Awaitable[Any]]) -> Any:
         """Run the tool's body. Raises `Suspended` if it has to wait."""
+        self._order = ResultOrder(self._record.calls.values(), await self._due_waits())
         value = None
         try:
             with self._scope:
@@ -234,10 +238,8 @@ class NestedCalls:
                 until = None if seconds in (None, math.inf) else site.now() + (seconds or 0)
                 site.write(j.CallWaits(call.id, "delivery" if name else "sleep", site.now(), until))
                 site.publish(lambda: site.parts.publisher.emit(e.WaitBeganEvent, *about, until))
-            await self._order.wait_turn(record)
-            # If this wait lost a race before, the winner gets the time to cancel it again.
-            for _ in range(0 if record.closed else QUIET_TICKS):
-                await trio.lowlevel.checkpoint()
+            # If this wait has lost a race, the winner gets the time to cancel it.
+            await self._order.wait_turn(record, 1 if record.closed else QUIET_TICKS)
             while not record.closed:
                 if (ending := await self._try_to_end(record, name)) is None:
                     until = record.waits.until if record.waits else None
@@ -259,11 +261,32 @@ class NestedCalls:
         until = math.inf if record.waits.until is None else record.waits.until
         if name is None:
             return j.CallEnded(call_id, "completed", now) if now >= until else None
-        for delivery in await self._site.writer.deliveries():
-            if delivery.name == name and delivery.at <= until:
-                return j.CallEnded(call_id, "completed", now, loads(delivery.value))
+        if name not in self._deliveries and self._deliveries_read_at < until:
+            await self._read_deliveries()
+        if (delivery := self._deliveries.get(name)) is not None and delivery.at <= until:
+            return j.CallEnded(call_id, "completed", now, loads(delivery.value))
         error = f"nothing was delivered as {name!r} before the deadline"
         return j.CallEnded(call_id, "timed_out", now, error=error) if now >= until else None
+
+    async def _read_deliveries(self) -> None:
+        now = self._site.now()
+        self._deliveries |= {each.name: each for each in await self._site.writer.deliveries()}
+        self._deliveries_read_at = now
+
+    async def _due_waits(self) -> dict[str, float]:
+        """When each wait came due during the pause, by its key."""
+        calls = self._record.calls
+        waits = [c.waits for c in calls.values() if c.waits and c.call.name in (SLEEP, WAIT_FOR)]
+        if self._site.is_live and any(each.kind == "delivery" for each in waits):
+            await self._read_deliveries()
+        due, now = {}, self._site.now()
+        for each in waits:
+            times = [] if each.until is None or each.until > now else [each.until]
+            if each.kind == "delivery" and each.call_id in self._deliveries:
+                times.append(self._deliveries[each.call_id].at)
+            if times:
+                due[each.call_id] = min(times)
+        return due
 
     def _names_waited_for(self) -> set[str]:
         calls = (call for step in self._site.writer.root.steps for call in step.calls.values())

@@ -9,6 +9,9 @@
 A call sends its reports without ever waiting, so no cancellation can come between a result and its
 report. The first failure cancels the other calls, and no queued call starts after it.
 
+The timeout scope is `move_on_after`, because `fail_after` raises nothing if a tool swallows its
+cancellation. The signal remembers the timeout, and `conclusion.py` raises the error for it.
+
 Every call in the library goes through here: the model's, a durable tool's, and each undo.
 """
 
@@ -49,7 +52,7 @@ class _Turn:
         self._failed_call: Call | None = None
         self._interruption: BaseException | None = None
         self._stopped = False
-        self._held_up = False
+        self._held_up = False  # a call of a sequential turn has paused for a person's consent
         self._watcher: trio.CancelScope | None = None
 
     async def run(self, calls: AsyncIterable[Call]) -> list[Conclusion]:
@@ -91,7 +94,7 @@ class _Turn:
                 call.signal.start(scope, nursery, outer_deadline)
                 await call.work()
         except BaseException as error:
-            call.seen.caught(error)
+            call.seen.caught(error)  # `call.finish` works out what it means
         call.stop_clock()
 
     @trio.lowlevel.enable_ki_protection
@@ -122,7 +125,7 @@ class _Turn:
     def _take(self, report: Report) -> None:
         """Journal and announce a report at once. A result takes its call's place in the order."""
         call = report.call
-        call.site.publish(report.publish)
+        call.site.publish(report.publish)  # held back only if the call began before its reply
         if isinstance(report, Ended):
             self._results[call] = report.conclusion
             self._held_up |= (
@@ -136,8 +139,8 @@ class _Turn:
         """Wait for the limiter, and return whether the call may start."""
         if not call.tool.parallel_safe:
             self._limiter.total_tokens = 1  # so it waits until no other call is running
-        await take_token(self._limiter, call)
-        if self._stopped or (self._held_up and not call.may_overtake):
+        await take_token(self._limiter, call)  # the collector releases it
+        if self._stopped or (self._held_up and not call.may_overtake):  # it stays queued
             self._give_back_slot(call)
             return False
         if not call.tool.parallel_safe:
