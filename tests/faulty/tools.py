@@ -4,6 +4,8 @@ A model wrote them before it had read the testing kit or its manual. Each functi
 with whatever the application would own. `# fault` marks the lines that a report should point to.
 """
 
+# ruff: noqa: ASYNC110, ASYNC230, SIM115
+
 import asyncio
 import contextlib
 import csv
@@ -23,7 +25,7 @@ import aiosqlite
 import attrs
 import trio
 
-from trio_agent import Tool, ToolContext, ToolError, tool
+from trio_agent import Final, Tool, ToolContext, ToolError, tool
 from trio_agent.integrations.asyncio import asyncio_tool
 
 
@@ -210,7 +212,7 @@ def scratch_folder_removed_after_the_loop(folder, stack):
             await trio.Path(scratch, f"{frame}.png").write_bytes(b"png")
             yield {"rendered": frame}
         shutil.rmtree(scratch)
-        yield "done"
+        yield Final("done")
 
     @tool
     async def twin(frames: int):
@@ -218,7 +220,7 @@ def scratch_folder_removed_after_the_loop(folder, stack):
             for frame in range(frames):
                 await trio.Path(scratch, f"{frame}.png").write_bytes(b"png")
                 yield {"rendered": frame}
-        yield "done"
+        yield Final("done")
 
     return Pair(faulty, twin, {"frames": 2})
 
@@ -250,9 +252,9 @@ def lock_held_across_yields(folder, stack):
 def converter_not_killed(folder, stack):
     @tool
     def faulty(context: ToolContext) -> str:
-        converter = subprocess.Popen(
+        converter = subprocess.Popen(  # fault
             ["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        )  # fault
+        )
         for chunk in (b"one", b"two"):
             context.signal.raise_if_cancelled()
             converter.stdin.write(chunk)

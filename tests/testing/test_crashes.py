@@ -4,6 +4,7 @@ import fcntl
 import gc
 import json
 import os
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import trio
 from trio_agent import ToolCall, ToolContext, tool
 from trio_agent.integrations.asyncio import call_asyncio
 from trio_agent.testing import sweep_crashes
+from trio_agent.testing._leaks import wait_until
 
 from .crash_scenario import application, scenario_of
 
@@ -130,6 +132,37 @@ def test_programs_and_file_locks_die_with_their_run(tmp_path):
                 os.kill(pid, 0)
 
     assert sweep_crashes(scenario_of(work), check, pids.clear) > 10
+
+
+@pytest.mark.server
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("own_session", [True, False])
+def test_the_children_of_a_child_that_has_ended_die_with_their_run(tmp_path, own_session):
+    pids = tmp_path / "pids"
+    script = f"sleep 60 & echo $! >> {pids}"
+
+    @tool
+    async def work(context: ToolContext):
+        if own_session:
+            async with context.open_process(script, shell=True) as shell:
+                await shell.wait()
+                await trio.lowlevel.checkpoint()
+        else:
+            subprocess.run(script, shell=True, check=True)  # noqa: ASYNC221
+            await trio.lowlevel.checkpoint()
+            os.kill(int(pids.read_text()), signal.SIGKILL)
+
+    def is_running(pid):
+        try:
+            return Path("/proc", pid, "stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
+        except OSError:
+            return False
+
+    def check():
+        wait_until(lambda: not any(map(is_running, pids.read_text().split())), 20)
+        assert not any(map(is_running, pids.read_text().split()))
+
+    assert sweep_crashes(scenario_of(work), check, lambda: pids.write_text("")) > 5
 
 
 def test_an_application_that_cannot_go_on_after_a_crash_is_reported():

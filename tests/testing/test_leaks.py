@@ -377,3 +377,18 @@ def test_a_sweep_leaves_no_hook_behind():
     with pytest.raises(AssertionError):
         sweep_tool(tool(a_trio_lock), {"careful": False})
     assert hooks() == before
+
+
+def test_an_await_that_did_not_have_to_wait_is_cancelled_too():
+    lock = threading.Lock()
+
+    @tool
+    async def publish():
+        await trio.sleep(1)
+        send, _receive = trio.open_memory_channel(1)
+        lock.acquire()
+        await send.send("news")
+        lock.release()
+
+    with pytest.raises(AssertionError, match=r"send\(.*\nthe run left a held threading.Lock"):
+        sweep_tool(publish, {})

@@ -7,12 +7,12 @@ import stat
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Literal
 
 import attrs
 
 from ._places import Place, is_applications, show
+from ._processes import HAS_PROC, Family
 from ._tracker import Opening, Tracker
 
 LeakKind = Literal[
@@ -28,7 +28,6 @@ LeakKind = Literal[
 Doubt = Literal["fault", "cache", "habit", "scratch"]
 
 GRACE = 0.5  # real seconds for a thread or a process that has been told to stop
-_MARK = "TRIO_AGENT_SWEEP"
 
 
 @attrs.frozen
@@ -54,17 +53,7 @@ class LeakFinder:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self._descriptors = open_descriptors()
-        self._mark = os.urandom(8).hex()
-        self._started = time.clock_gettime(time.CLOCK_BOOTTIME) if _HAS_PROC else 0
-
-    @contextlib.contextmanager
-    def marking_processes(self) -> Iterator[None]:
-        """Put a variable in the environment, by which to find the children of children."""
-        os.environ[_MARK] = self._mark
-        try:
-            yield
-        finally:
-            os.environ.pop(_MARK, None)
+        self.family = Family()
 
     def find(self) -> list[Leak]:
         """What is left, once the run has ended. This can be called only once."""
@@ -143,37 +132,21 @@ class LeakFinder:
         tracker = self._tracker
         if tracker.spawned_at is None:
             return
-        children = {child.pid: child for child in tracker.children if getattr(child, "pid", None)}
+        children = {child.pid: child for child in tracker.started_children()}
         for pid, child in children.items():
             if child.poll() is None:
                 what = f"the running child process {pid} ({child.args!r:.200})"
                 yield Leak("process", what, tracker.children[child], "cache")
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc") if _HAS_PROC else ())):
-            if pid not in children and (command := self._command_if_ours(pid)):
-                what = f"the running child process {pid} ({command!r:.200})"
+        for each in self.family.running(children.values()):
+            if each.pid not in children:
+                what = f"the running child process {each.pid} ({each.command!r:.200})"
                 yield Leak("process", what, tracker.spawned_at, "cache")
-
-    def _command_if_ours(self, pid: int) -> str | None:
-        folder = Path("/proc", str(pid))
-        try:
-            fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
-            state, parent, ticks = fields[0], int(fields[1]), int(fields[19])
-            if state in b"ZX" or (ticks + 1) / os.sysconf("SC_CLK_TCK") < self._started:
-                return None
-            if parent == os.getpid() or self._mark.encode() in (folder / "environ").read_bytes():
-                return os.fsdecode((folder / "cmdline").read_bytes().replace(b"\0", b" ").strip())
-        except (OSError, IndexError):  # it has ended, or it is another user's
-            pass
-        return None
-
-
-_HAS_PROC = os.path.isdir("/proc/self/fd") and hasattr(time, "CLOCK_BOOTTIME")
 
 
 def open_descriptors() -> dict[int, tuple[int, int]]:
     """The device and inode of each. Windows cannot list them, so there the lowest are tried."""
     try:
-        numbers = [*map(int, os.listdir("/proc/self/fd" if _HAS_PROC else "/dev/fd"))]
+        numbers = [*map(int, os.listdir("/proc/self/fd" if HAS_PROC else "/dev/fd"))]
     except OSError:
         numbers = [*range(512)]
     found = {}

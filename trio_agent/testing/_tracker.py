@@ -191,6 +191,10 @@ class Tracker:
             finally:
                 _active = None
 
+    def started_children(self) -> "list[subprocess.Popen[Any]]":
+        """The keys of `children`, without those that failed to start or are still starting."""
+        return [child for child in list(self.children) if getattr(child, "pid", None)]
+
     def let_go(self) -> None:
         """Drop the references that have kept the garbage collector from cleaning up."""
         self._frames, self.sockets, self.databases, self.children = [], [], {}, {}

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import inspect
 import os
-import signal
 import sys
 import threading
 from collections.abc import Awaitable, Callable
@@ -21,12 +20,14 @@ from .._core.errors import RunConflictError, describe
 from .._core.store import Store
 from .._engine.call import ENCLOSING_CALL, Call
 from .._tools.checks import check_type
+from .._tools.watchdog import KILL_TIMEOUT
 from ..stores import MemoryStore
 from ._asyncio import SteppedLoop
 from ._killing import KillableRun, task_tree
 from ._leaks import open_descriptors, wait_until
 from ._patches import patch
 from ._places import Place, callers, place_of_task, show
+from ._processes import Family
 from ._tracker import Hold, Memory, Tracker
 from .clock import Timeline
 from .sweep import check_sweep, run_check
@@ -213,14 +214,15 @@ class _Life(trio.abc.Instrument):
         if self._is_restart:  # it is not killed, so there will be nothing to free
             self._run.run(self._main)
             return
-        first_run, before = self._point is None, open_descriptors()
+        first_run, before, family = self._point is None, open_descriptors(), Family()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._tracker.tracking(first_run=first_run))
+            stack.enter_context(family.marking())
             patch(stack, trio.lowlevel.TrioToken, "run_sync_soon", self._ignored_once_dead)
             self._run.run(self._main)
             if self.dying:
                 self.ended_at = self._timeline.now()
-                _free_what_was_held(self._tracker)
+                _free_what_was_held(self._tracker, family)
         if first_run or (self.dying and not self._sweep.keeps_descriptors):
             left = _files_and_sockets(self._tracker, before)
             if first_run:
@@ -288,16 +290,16 @@ def _is_in_a_tool(task: Task) -> bool:
     return False
 
 
-def _free_what_was_held(tracker: Tracker) -> None:
+def _free_what_was_held(tracker: Tracker, family: Family) -> None:
     """Do what the death of a process does: its locks, transactions and children go with it."""
-    for child in tracker.children:
-        if getattr(child, "pid", None) and child.poll() is None:
-            with contextlib.suppress(OSError, AttributeError):  # it leads no group, or on Windows
-                os.killpg(child.pid, signal.SIGKILL)
-            child.kill()
-            child.wait()
+
+    def kill_processes() -> bool:
+        return tracker.spawned_at is None or family.kill(tracker.started_children())
+
+    kill_processes()  # first, since a thread may be waiting for one
     # Python cannot stop a thread, so for a thread the crash comes when it ends or calls into Trio.
     wait_until(lambda: all(_waits_for_trio(j.thread) for j in list(tracker.jobs)), _THREAD_SECONDS)
+    wait_until(kill_processes, KILL_TIMEOUT)  # a thread or a process may have started another
     for database in tracker.databases.values():
         if database.has_new_transaction:
             with contextlib.suppress(sys.modules["sqlite3"].Error):  # it is another thread's

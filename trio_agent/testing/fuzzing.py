@@ -1,9 +1,14 @@
 """Calls a tool with generated inputs, to find one that fails the run."""
 
 import contextlib
+import dis
+import inspect
+import math
 import random
+import traceback
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from types import CodeType
 from typing import Any
 
 import trio
@@ -13,6 +18,7 @@ from .._core.jsontext import dumps
 from .._tools.checks import check_count, check_type
 from .._tools.definition import Tool
 from ._asyncio import SteppedLoop
+from ._places import Line, Place, owner_of, show
 from .calling import ToolPausedError, call_tool
 from .clock import seeded_clock
 
@@ -29,6 +35,9 @@ def fuzz_tool(
 ) -> int:
     """Call `tool` with inputs that its schema allows, and look for one that fails the run.
 
+    If those all pass, a second round tries the numbers in the tool's own code and their neighbours,
+    since mistakes gather at the limits that it checks.
+
     The calls are real, so give the tool `deps` that are safe to damage. A `ToolError` is not a
     failure, and nor is an input that the tool's validators refuse, since both go to the model. Each
     call is a `trio.run` on a `seeded_clock`, so call this from a test that is not async.
@@ -38,13 +47,14 @@ def fuzz_tool(
         deps: Live objects for the tool. All the calls share them.
         state: The JSON state that each call starts with.
         seed: Fixes the inputs.
-        max_examples: How many inputs to try.
+        max_examples: How many inputs to try in each round.
 
     Returns:
         The number of inputs that reached the tool.
 
     Raises:
-        AssertionError: An input fails the run. The message has the smallest one that was found.
+        AssertionError: An input fails the run. The message has the smallest one that was found,
+            and the line that raised.
         ValueError: No input could be made that the tool accepts, so nothing was tested.
         ImportError: The `fuzz` extra is not installed.
     """
@@ -96,21 +106,72 @@ def fuzz_tool(
     formats = {"uuid": hypothesis.strategies.uuids().map(str)}
     with contextlib.closing(SteppedLoop()) as loop, warnings.catch_warnings():
         warnings.simplefilter("ignore", hypothesis.errors.HypothesisWarning)
-        try:
-            inputs = from_schema(schema, custom_formats=formats)
-            smallest = hypothesis.find(inputs, fails, settings=settings, random=random.Random(seed))
-        except (hypothesis.errors.NoSuchExample, hypothesis.errors.Unsatisfiable):
-            if not accepted:
-                raise ValueError(
-                    f"no input was found that tool {tool.id!r} accepts, so nothing was tested: "
-                    "put what its validators demand in its schema"
-                ) from None
-            return len(accepted)
-    cause = failures[dumps(smallest)]
-    raise AssertionError(
-        f"tool {tool.id!r} fails the run with the input {smallest!r}\n{describe(cause)}\n"
-        f"To repeat this, pass seed={seed}."
-    ) from cause
+        near_limits = _with_numbers(schema, _numbers_near_limits(tool.compiled.body.function))
+        for each in [schema] if near_limits == schema else [schema, near_limits]:
+            try:
+                inputs, rng = from_schema(each, custom_formats=formats), random.Random(seed)
+                smallest = hypothesis.find(inputs, fails, settings=settings, random=rng)
+            except (hypothesis.errors.NoSuchExample, hypothesis.errors.Unsatisfiable):
+                continue
+            cause = failures[dumps(smallest)]
+            raise AssertionError(
+                f"tool {tool.id!r} fails the run with the input {smallest!r}\n"
+                f"{describe(cause)}{show(_place_of_error(cause))}\n"
+                f"To repeat this, pass seed={seed}."
+            ) from cause
+    if not accepted:
+        raise ValueError(
+            f"no input was found that tool {tool.id!r} accepts, so nothing was tested: "
+            "put what its validators demand in its schema"
+        )
+    return len(accepted)
+
+
+def _place_of_error(error: AgentError) -> Place:
+    """The application's lines that the tool's own exception passed through."""
+    stack = traceback.walk_tb(error.__cause__.__traceback__ if error.__cause__ else None)
+    own = [Line(frame.f_code, line) for frame, line in stack if owner_of(frame) == "application"]
+    return tuple(reversed(own))
+
+
+def _numbers_near_limits(function: Any) -> list[float]:
+    """The numbers in a function's code, each with its neighbours, the smallest first."""
+
+    def constants(value: object) -> Iterator[float]:
+        if isinstance(value, CodeType):
+            yield from constants(value.co_consts)
+            # From Python 3.14, small integers are in the instructions instead.
+            instructions = dis.get_instructions(value)
+            yield from (each.argval for each in instructions if each.opname == "LOAD_SMALL_INT")
+        elif isinstance(value, tuple | frozenset):
+            for each in value:
+                yield from constants(each)
+        elif type(value) is int or (type(value) is float and math.isfinite(value)):
+            yield value
+
+    found = constants(getattr(inspect.unwrap(function), "__code__", None))
+    return sorted({n + step for n in found for step in (-1, 0, 1)}, key=lambda n: (abs(n), n))
+
+
+def _with_numbers(schema: Any, numbers: list[float]) -> Any:
+    """A draft 7 `schema` in which the numbers are always given, and are some of `numbers`."""
+    if isinstance(schema, list):
+        return [_with_numbers(each, numbers) for each in schema]
+    if not isinstance(schema, Mapping) or "enum" in schema or "const" in schema:
+        return schema
+    if (kind := schema.get("type")) in ("integer", "number"):
+        low, high = schema.get("minimum", -math.inf), schema.get("maximum", math.inf)
+        fitting = [n for n in numbers if low <= n <= high and (kind == "number" or type(n) is int)]
+        return {**schema, "enum": fitting} if fitting else schema
+    result = dict(schema)
+    for key in schema.keys() & {"items", "additionalProperties", *_LISTS_OF_SCHEMAS}:
+        result[key] = _with_numbers(schema[key], numbers)
+    if before := schema.get("properties"):
+        after = {name: _with_numbers(each, numbers) for name, each in before.items()}
+        if changed := [name for name in after if after[name] != before[name]]:
+            required = dict.fromkeys([*schema.get("required", ()), *changed])
+            result.update(properties=after, required=list(required))
+    return result
 
 
 def _as_draft_7(schema: Any, root: Mapping[str, Any], inside: tuple[str, ...]) -> Any:

@@ -6,11 +6,16 @@ There are two kinds of point:
   the same up to its moment.
 - A *visit* to a line that Trio cannot see into: a look at `context.signal`, a generator's yield, or
   an await of asyncio code. That code is held there until the cancellation has reached it.
+
+The start of a Trio await is a visit too. One that need not wait, such as a send with room in its
+buffer, looks for a cancellation only as it starts, so perhaps no moment leads to it. In production
+it may well have to wait.
 """
 
 import contextlib
 import inspect
 import itertools
+import sys
 import threading
 import time
 import warnings
@@ -36,7 +41,7 @@ from ._killing import KillableRun, task_tree
 from ._leaks import Leak, LeakFinder, LeakKind
 from ._looks import report_looks
 from ._patches import patch
-from ._places import Line, Place, callers, place_of, place_of_task, show
+from ._places import Line, Place, callers, owner_of, place_of, place_of_task, show
 from ._tracker import Memory, Tracker
 from .clock import seeded_clock
 
@@ -164,7 +169,8 @@ class _Sweep:
         self._ended_waiting += whole.waiting
         self._has_processes |= whole.tracker.spawned_at is not None
         for line, count in whole.visits.items():
-            self._seen[line] = max(count, self._seen.get(line, 0))
+            if line not in whole.trio_awaits:
+                self._seen[line] = max(count, self._seen.get(line, 0))
             for number in sorted({*range(min(count, _VISITS_PER_LINE)), count - 1}):
                 if self._try(_Visit(line, number), seed).reached:
                     self._cancelled_at.add(line)
@@ -232,6 +238,7 @@ class _Trial(trio.abc.Instrument):
     def __init__(self, sweep: _Sweep, point: int | _Visit | None, seed: int) -> None:
         self.tracker = Tracker(sweep.memory)
         self.visits = Counter[Line]()
+        self.trio_awaits: set[Line] = set()  # the visited lines that have moments too
         self.reached = self.too_long = False
         self.waiting: list[Place] = []  # where the tasks were when the scope was cancelled
         self.problem: AssertionError | None = None
@@ -258,9 +265,10 @@ class _Trial(trio.abc.Instrument):
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(self.tracker.tracking(first_run=self._point is None))
-                stack.enter_context(finder.marking_processes())
+                stack.enter_context(finder.family.marking())
                 report_looks(stack, self._on_look)
                 patch(stack, Observations, "caught", self._inspecting_errors)
+                patch(stack, trio.lowlevel, "checkpoint_if_cancelled", self._visiting_first)
                 sweep.loop.on_await = self._on_await
                 self._run.run(self._main)
         except Exception as error:
@@ -385,6 +393,19 @@ class _Trial(trio.abc.Instrument):
             cancelled = trio.lowlevel.in_trio_task() and trio.current_effective_deadline() < 0
             if cancelled and isinstance(signal, SignalSource):
                 signal.note("cancelled")
+
+    def _visiting_first(self, checkpoint_if_cancelled: Any) -> Any:
+        """Trio's locks, channels, sockets and threads all begin an await with this call."""
+
+        def visiting() -> Any:
+            if threading.get_ident() == self._thread:
+                frame = next((f for f in callers(sys._getframe(1)) if owner_of(f) != "trio"), None)
+                if frame is not None and owner_of(frame) == "application":
+                    self.trio_awaits.add(line := Line(frame.f_code, frame.f_lineno))
+                    self._visit(line, "Trio", lambda: place_of(callers(frame)))
+            return checkpoint_if_cancelled()
+
+        return visiting
 
     def _on_await(self, place: Place) -> None:
         if place:
