@@ -93,7 +93,7 @@ BUGS = [
      "await self._undo_paused_calls()", "pass"),
     ("durable: a late result is not undone", "_core/tree.py", " or call.ended.late)", ")"),
     ("durable: entering again repeats changes of state", "_engine/durable.py",
-     "if is_callback or self._state_changes >= self._before.state_changes:", "if True:"),
+     "if not is_replayed or self._state_changes >= self._before.state_changes:", "if True:"),
     ("durable: a delivery loses if the run wakes late", "_engine/nested.py",
      "delivery.at <= until", "now <= until"),
 ]  # fmt: skip
