@@ -182,7 +182,8 @@ class Case:
             again = await self.store.deliver(self.run.id, job.key, "a second delivery")
             self.ledger.expect(not again, "D: a second delivery was taken")
             if any(each.call.id.endswith(f"/{job.key}") for each in self._pending()):
-                due = [row.id for row in await self.store.list(due_by=now())]
+                soon = now() + 0.001  # the library's times are rounded
+                due = [row.id for row in await self.store.list(due_by=soon)]
                 self.ledger.expect(self.run.id in due, "D: a delivery did not make its run due")
 
     async def _request_cancellation(self, run_id):
@@ -506,7 +507,8 @@ class Case:
             if attempt.events:
                 check_event_structure(attempt.events, is_new, attempt.run)
                 self._check_streamed_text(attempt)
-        if process.dead or (failed and self._chance(0.3)):  # only the store remembers
+        overtaken = self.unsaved and isinstance(attempt.error, RunConflictError)  # by store.cancel
+        if process.dead or overtaken or (failed and self._chance(0.3)):  # only the store remembers
             ledger.doubt_all()
             await trio.sleep(store.lease)
             run, self.unsaved = await store.load(run_id), False
