@@ -40,6 +40,7 @@ def test_the_code_of_each_page_runs(page, tmp_path):
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
+@pytest.mark.slow
 def test_each_example_runs(example, tmp_path):
     run_script(example, tmp_path)
 

@@ -4,9 +4,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import trio
 
 from trio_agent import Run
 from trio_agent.integrations.trace import render_trace
+from trio_agent.stores import open_store
 
 from ..stores.conftest import DATABASES, new_url, postgres  # noqa: F401
 from ..stores.postgres import PASSWORD
@@ -46,10 +48,15 @@ def test_show_gives_the_conversation_and_what_the_run_waits_for(cli, store, stor
     ]
 
 
+async def load(url, run_id):
+    async with open_store(url) as store:
+        return await store.load(run_id)
+
+
 def test_trace_writes_the_page_of_the_run_and_may_replace_an_earlier_one(cli, store, stored):
     for run in stored(["one"]), stored(["two"]):
         assert cli("trace", run, *store, "--output", "t.html").status == 0
-        page = render_trace(Run.from_json(cli("show", run, *store, "--json").out))
+        page = render_trace(trio.run(load, store[1], run))
         assert Path("t.html").read_text(encoding="utf-8") == page
 
 

@@ -310,6 +310,7 @@ async def test_a_handshake_that_stalls_meets_the_connect_deadline():
                 await client.generate(HELLO)
 
 
+@pytest.mark.slow
 async def test_1000_runs_half_left_in_mid_stream_leave_no_socket_or_task():
     stalled = sending(STREAM_HEAD, chunk(sse(chat_delta(content="a"))), then=b"")
     async with connected("chat:m", *[answer("chat"), stalled] * 500) as (client, server):

@@ -75,6 +75,7 @@ async def batch(client, count):
         (600, {"at_once": 20, "latency": 10}, 300),
     ],
 )
+@pytest.mark.slow
 async def test_a_batch_finishes_under_the_default_retry_policy(autojump_clock, count, limits, best):
     provider = Provider(**limits)
     async with client_of(provider) as client:

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import trio
 from hypothesis import example, given, settings, strategies as st
 
@@ -25,6 +26,7 @@ def arguments(draw):
 @settings(derandomize=True, deadline=None, max_examples=600)
 @given(arguments())
 @example('{"n": 1.0, "words": ["\\ud83d", "\ude00"]}')
+@pytest.mark.slow
 def test_mangled_arguments_reach_the_tool_valid_or_go_back_to_the_model(text):
     received = []
 

@@ -120,6 +120,7 @@ async def test_ten_times_the_work_takes_about_ten_times_the_function_calls(size,
     ],
 )
 @pytest.mark.parametrize("name", ["lookup", "count_up"])
+@pytest.mark.slow
 async def test_a_run_leaves_nothing_for_the_garbage_collector(name, options):
     agent = attrs.evolve(AGENT, **{key: options[key] for key in options.keys() - {"on_event"}})
 

@@ -59,6 +59,7 @@ class SmallModel:
     ],
     ids=["trim", "clear and summarize", "budget too large"],
 )
+@pytest.mark.slow
 async def test_a_run_of_500_turns_fits_a_small_window(strategy, budgets, overflows):
     model = SmallModel()
     agent = create_agent(id="reader", tools=[read_page], max_steps=TURNS, shape_history=strategy)

@@ -470,6 +470,7 @@ async def test_a_summary_is_not_streamed_to_the_reader():
 
 
 @pytest.mark.parametrize("name", ["clear", "combined"])
+@pytest.mark.slow
 async def test_turn_2000_makes_no_more_calls_than_turn_100(name):
     work, turn = [0] * 2002, 0
 

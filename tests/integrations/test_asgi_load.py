@@ -130,6 +130,7 @@ async def measure(store):
 
 
 @pytest.mark.usefixtures("enough_descriptors")
+@pytest.mark.slow
 async def test_500_streams_half_dropped_leave_nothing_behind():
     await measure(None)
 

@@ -56,6 +56,7 @@ async def test_the_coding_agent_talks_to_a_model_and_asks_at_the_terminal(projec
     )
 
 
+@pytest.mark.slow
 async def test_the_researcher_cites_notes_from_inside_its_folder(project):
     def decide(offered):
         return offered, {"input": "Look."} if offered == "investigate" else {"words": "two private"}

@@ -56,6 +56,7 @@ def test_each_kind_of_tool(kind):
     assert "completed" in sweep(Do(kind), Do(kind, seconds=0), tool_concurrency=2)
 
 
+@pytest.mark.slow
 def test_an_isolated_tool():
     def no_child_is_left():
         assert children() == before
@@ -123,6 +124,7 @@ def test_a_slow_store():
     sweep(Do("task"), Do("limited"), Do("task"), store=lambda: FrailStore(0.25), tool_concurrency=2)
 
 
+@pytest.mark.slow
 def test_sqlite(tmp_path):
     worlds, url = [], f"sqlite:///{tmp_path}/runs.db"
 
@@ -148,6 +150,7 @@ def test_sqlite(tmp_path):
     "inner", [Do("generator"), Do("gated"), Do("task", "raise")], ids=lambda do: do.tool
 )
 @pytest.mark.parametrize("store", [None, FrailStore])
+@pytest.mark.slow
 def test_a_sub_agent(inner, store):
     sweep(Do("child", child=(inner,)), Do("task"), executions=2, store=store, tool_concurrency=2)
 
@@ -185,6 +188,7 @@ def test_middleware():
 
 
 @pytest.mark.parametrize("name", BOOKINGS)
+@pytest.mark.slow
 def test_a_booking(name):
     bookings, seen = [], set()
 

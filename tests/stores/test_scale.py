@@ -21,6 +21,7 @@ def bytes_written(url):
         return int(position)
 
 
+@pytest.mark.slow
 async def test_2000_turns_write_linear_bytes(url):
     marks = []
 

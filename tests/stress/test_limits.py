@@ -16,6 +16,7 @@ import pytest
         "preliminary_results",
     ],
 )
+@pytest.mark.slow
 def test_each_default_limit_holds_under_a_cap_on_memory_and_cpu(limit):
     done = subprocess.run(
         [sys.executable, "-m", "tests.stress.at_the_limits", limit],

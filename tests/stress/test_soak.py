@@ -7,6 +7,7 @@ import random
 import sys
 import threading
 
+import pytest
 import trio
 
 from tests.clients.replies import chat_delta
@@ -94,6 +95,7 @@ def gauges():
     }
 
 
+@pytest.mark.slow
 async def test_random_faults_leave_memory_tasks_threads_and_sockets_flat():
     store, endings, readings = MemoryStore(), collections.Counter(), []
 

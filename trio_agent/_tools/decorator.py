@@ -55,6 +55,11 @@ def tool(
         raise TypeError(f"{fn!r} is a tool already: change its options with attrs.evolve")
     if not callable(fn):
         raise TypeError(f"@tool takes a function, not {fn!r}; to name it, write @tool(id=...)")
+    if isinstance(schema := options.get("input_schema"), type) and not issubclass(schema, dict):
+        raise TypeError(
+            f"with @tool, input_schema must give a dict of arguments, not a {schema.__name__}: "
+            "annotate a parameter with that class, or use define_tool"
+        )
     from .._schema.signature import read_signature
 
     signature = read_signature(fn, lambda hint: (get_origin(hint) or hint) is ToolContext)
