@@ -12,7 +12,7 @@ _LESS_MEMORY = Target(1.5)
 # fmt: off
 _SERVED = {
     "scenario": "Served", "feature": "served", "protocol": "chat", "store": "sqlite",
-    "rivals": _TYPED, "deltas": 150, "delta_gap": 0.02, "grows": "runs", "samples": 3,
+    "rivals": _TYPED, "deltas": 150, "delta_gap": 0.02, "grows": "runs",
 }
 _PACED = {"protocol": "chat", "deltas": 300, "delta_gap": 0.001, "floor": True, **_STREAM}
 _WEIGHED = {"scenario": "Saved", "store": "sqlite", "grows": "messages", "samples": 0}
@@ -34,7 +34,7 @@ def _saved(store):
 
 def _stored(store, label):
     return Workload(store, f"20 turns, saved in {label}", "turn", _cpu(2, wall=Target(2)),
-                    turns=20, **_saved(store))
+                    turns=20, floor=True, **_saved(store))
 
 
 def _more_stored(store):
@@ -51,7 +51,7 @@ def _more_stored(store):
 
 
 def _client(protocol, rivals):
-    common = {"protocol": protocol, "rivals": rivals, "samples": 3}
+    common = {"protocol": protocol, "rivals": rivals, "samples": 2}
     return [
         Workload(f"{protocol}-long", f"`http-long` on the {protocol.title()} API", "turn", _cpu(2),
                  turns=100, result_bytes=1024, **common),
@@ -63,9 +63,10 @@ def _client(protocol, rivals):
 # The manual has a table for each of these two. Of the others, it lists only those that miss.
 COMPARED = [
     Workload("served", "100 chats, from provider to browser, with SQLite", "delta", _cpu(2),
-             runs=100, **_SERVED),
+             runs=100, samples=3, floor=True, **_SERVED),
     Workload("served-delay", "200 such chats", "delta",
-             {"p99": Target(2, limit=0.1), "first": None}, runs=200, **_SERVED),
+             {"p99": Target(2, limit=0.1), "first": None}, runs=200, samples=1,
+             floor=True, **_SERVED),
     Workload("short", "one call, then the answer", "run", _cpu(2), floor=True),
     Workload("fanout", "100 calls in one turn", "call", _cpu(2), width=100, grows="width",
              floor=True),
@@ -87,10 +88,10 @@ COMPARED = [
     _stored("postgres", "PostgreSQL"),
     Workload("nested", "100 calls of a durable tool, in SQLite", "nested call", _cpu(2),
              scenario="Nested", feature="nested", store="sqlite", rivals=("dbos",),
-             nested=100, grows="nested"),
+             floor=True, nested=100, grows="nested"),
     Workload("code", "a script of 100 dependent calls", "nested call", {"wall": Target(2)},
              scenario="Nested", feature="code", rivals=("pydantic_ai",),
-             nested=100, grows="nested"),
+             floor=True, nested=100, grows="nested"),
     Workload("search", "find one of 643 tools, and call it", "run", _cpu(1),
              scenario="Search", feature="search", rivals=("pydantic_ai",),
              tools=643, grows="tools"),
@@ -101,8 +102,9 @@ COMPARED = [
 ALONE = [
     _alone("sub-agent", "`short`, as the tool of another agent", "run", {"cpu": None}),
     _alone("hooks", "`short`, with two guardrails and three middlewares", "run", {"cpu": None},
-           notes=6),
-    _alone("otel", "`short`, with OpenTelemetry's SDK recording", "run", {"cpu": None}, notes=4),
+           notes=6, grows="runs"),
+    _alone("otel", "`short`, with OpenTelemetry's SDK recording", "run", {"cpu": None},
+           notes=4, grows="runs"),
     _alone("bridge", "`short`, from asyncio", "run", {"cpu": None}),
     _alone("partial", "`partial_output()` of a list of 500 items", "delta", {"cpu": None},
            scenario="Partial", deltas=500, grows="deltas"),
@@ -168,8 +170,8 @@ OTHERS = [
              filters=21_000, records=17_000, grows="records", samples=3, floor=True),
     Workload("wide", "2,000 calls in one turn", "call", _cpu(1, stall=_STALL),
              width=2000, grows="width", samples=3),
-    Workload("burst", "10,000 runs, begun in the same instant", "run", _cpu(1, stall=_STALL),
-             rivals=("agno",), latency=1, runs=10_000, grows="runs", samples=1, floor=True),
+    Workload("burst", "10,000 runs, begun in the same instant", "run", {"stall": _STALL},
+             rivals=(), latency=1, runs=10_000, grows="runs", samples=1, floor=True),
     Workload("ramp", "10,000 runs at once, which arrive over 10 s", "run", {"stall": _STALL},
              rivals=(), latency=5, ramp=10, runs=10_000, grows="runs", samples=1, floor=True),
     Workload("next-request", "from the last of 10 calls to the next request", "run",

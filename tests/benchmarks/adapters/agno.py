@@ -12,6 +12,7 @@ from agno.run.agent import CustomEvent, RunOutput
 from agno.tools import tool
 
 from .. import workloads as w
+from ..hosting import on_uvicorn
 from ..runtimes import Asyncio, Uvloop
 from ..tools import weather
 from . import BaseAdapter
@@ -135,8 +136,6 @@ class Served(Adapter):
         self.app.include_router(AGUI(agent=agent).get_router())
 
     async def connect(self):
-        from ..hosting import on_uvicorn
-
         self.address = await self.stack.enter_async_context(on_uvicorn(self.app)) + "/agui"
 
 

@@ -4,8 +4,8 @@ It has the nursery, the limiter, the channel and the timeout, and checks and bui
 fastjsonschema and cattrs. It has no journal, events, context, limits or handling of errors.
 """
 
+import importlib
 import inspect
-import itertools
 import math
 from typing import get_type_hints
 
@@ -15,9 +15,12 @@ import trio
 from msgspec import json
 
 from .. import workloads as w
+from ..hosting import on_hypercorn
 from ..runtimes import Trio
-from ..tools import json_schema
+from ..tools import counter, json_schema, weather
 from . import BaseAdapter
+
+_GATHER_SECONDS = 0.06  # as in trio-agent's web app
 
 
 class Adapter(BaseAdapter):
@@ -80,42 +83,144 @@ class Adapter(BaseAdapter):
 
 
 class OverHttp(Adapter):
-    """The same turn, with Chat Completions written by hand on httpx2."""
+    """The same turn, with Chat Completions written by hand on httpx2's transport."""
 
     def define(self):
-        import httpx2
-
         super().define()
-        # A pool gets slower as it grows, so runs share many small ones.
-        context = httpx2.create_ssl_context()
-        count = math.ceil(self.workload.runs / 4)
-        self.clients = [httpx2.AsyncClient(verify=context, timeout=60) for _ in range(count)]
-        self.next_client = itertools.cycle(self.clients).__next__
-        self.url = httpx2.URL(f"{self.base_url}/chat/completions")
+        self.httpx2 = httpx2 = importlib.import_module("httpx2")  # which `cold` must not pay for
+        self.url, self.idle = httpx2.URL(f"{self.base_url}/chat/completions"), []
 
     async def connect(self):
-        for client in self.clients:
-            await self.stack.enter_async_context(client)
+        self.context = self.httpx2.create_ssl_context()
+
+    async def post(self, messages, on_bytes):
+        # A pool gets slower as it grows, so each request in flight has its own.
+        if not self.idle:
+            self.idle.append(self.httpx2.AsyncHTTPTransport(verify=self.context))
+            self.stack.push_async_callback(self.idle[0].aclose)
+        pool, body = self.idle.pop(), json.encode({"messages": messages})
+        reply = await pool.handle_async_request(self.httpx2.Request("POST", self.url, content=body))
+        async for data in reply.stream:
+            on_bytes(data)
+        await reply.aclose()
+        self.idle.append(pool)
 
     async def run(self):
-        client, messages = self.next_client(), [{"role": "user", "content": w.PROMPT}]
+        messages = [{"role": "user", "content": w.PROMPT}]
         while True:
-            reply = await client.post(self.url, content=json.encode({"messages": messages}))
-            message = json.decode(reply.content)["choices"][0]["message"]
+            await self.post(messages, (body := bytearray()).extend)
+            message = json.decode(body)["choices"][0]["message"]
             if not (calls := [(each["id"], None) for each in message.get("tool_calls", ())]):
                 return message["content"]
             messages.append(message)
             for (id, _), result in zip(calls, await self.turn(calls), strict=True):
                 messages.append({"role": "tool", "tool_call_id": id, "content": result})
 
-    async def stream(self, on_delta):
-        async with self.next_client().stream("POST", self.url, content=b"{}") as reply:
-            async for line in reply.aiter_lines():
-                if line.startswith("data: {"):
-                    for choice in json.decode(line[6:])["choices"]:
-                        if text := choice["delta"].get("content"):
-                            on_delta(text)
+    async def stream(self, on_delta, messages=()):
+        unread = b""
+
+        def on_bytes(data):
+            nonlocal unread
+            *events, unread = (unread + data).split(b"\n\n")
+            for event in events:
+                for choice in json.decode(event[6:])["choices"] if event[6:7] == b"{" else ():
+                    if text := choice["delta"].get("content"):
+                        on_delta(text)
+
+        await self.post(messages, on_bytes)
+
+
+class Served(OverHttp):
+    """Relays the provider's text to the browser, with all that has arrived in each write."""
+
+    async def connect(self):
+        await super().connect()
+        self.address = await self.stack.enter_async_context(on_hypercorn(self.app)) + "/"
+
+    async def app(self, scope, receive, send):
+        if scope["type"] == "lifespan":
+            await send({"type": "lifespan.startup.complete"})
+            await trio.sleep_forever()
+
+        async def write(kind, text):
+            body = b"data: %b\n\n" % json.encode({"type": kind, "delta": text})
+            more = kind != "RUN_FINISHED"
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        messages, unsent = json.decode((await receive())["body"])["messages"], []
+        await send({"type": "http.response.start", "status": 200})
+        await self.stream(unsent.append, messages)
+        messages.append({"role": "tool", "content": await weather("Oslo")})
+        await write("TOOL_CALL_RESULT", messages[-1]["content"])
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.stream, unsent.append, messages)
+            while nursery.child_tasks or unsent:
+                await trio.sleep(_GATHER_SECONDS)
+                text, unsent[:] = "".join(unsent), ()
+                await write("TEXT_MESSAGE_CONTENT", text)
+        await write("RUN_FINISHED", "")
+
+
+class Stored(Adapter):
+    """Commits each turn's calls before they start, and its results after, in a thread."""
+
+    async def connect(self):
+        if self.workload.store == "sqlite":
+            import sqlite3
+
+            path = self.database.removeprefix("sqlite:///")
+            connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+            connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+            insert = "INSERT INTO journal VALUES (?)"
+        else:
+            import psycopg
+
+            connection = psycopg.connect(self.database, autocommit=True)
+            insert = "INSERT INTO journal VALUES (%s)"
+        self.stack.callback(connection.close)
+        connection.execute("CREATE TABLE journal (entry TEXT)")
+        self.insert = lambda entry: connection.execute(insert, [json.encode(entry).decode()])
+
+    async def turn(self, calls):
+        await trio.to_thread.run_sync(self.insert, calls)
+        results = await super().turn(calls)
+        await trio.to_thread.run_sync(self.insert, results)
+        return results
+
+
+class Nested(Stored):
+    async def run(self):
+        count, n = counter(self.script), 0
+        for _ in range(self.workload.nested):
+            await trio.to_thread.run_sync(self.insert, {"started": n})
+            with trio.move_on_after(30):
+                n = await count(n)
+            await trio.to_thread.run_sync(self.insert, {"ended": n})
+        return str(n)
+
+
+class CodeMode(Adapter):
+    """Runs the script in a new Monty interpreter, and each of its calls on Trio."""
+
+    async def run(self):
+        from pydantic_monty import Monty
+
+        count = counter(self.script)
+        code = w.counting_script(self.workload.nested).replace("await ", "")
+
+        def run_script():
+            functions = {"count": lambda n: trio.from_thread.run(count, n)}
+            with Monty(min_processes=0) as pool, pool.checkout() as session:
+                return session.feed_run(code, external_lookup=functions)
+
+        return str(await trio.to_thread.run_sync(run_script))
 
 
 FEATURES = dict.fromkeys([None, "approval", "cancel", "plain", "progress"], Adapter)
-FEATURES["chat"] = OverHttp
+FEATURES |= {
+    "chat": OverHttp,
+    "code": CodeMode,
+    "nested": Nested,
+    "served": Served,
+    "store": Stored,
+}

@@ -15,6 +15,7 @@ from pydantic_ai import (
 from pydantic_ai.models.function import FunctionModel
 
 from .. import workloads as w
+from ..hosting import on_uvicorn
 from ..runtimes import Asyncio, Uvloop
 from ..tools import MCP_SERVER, counter, weather
 from . import BaseAdapter
@@ -117,8 +118,6 @@ class Served(Adapter):
         self.app = Starlette(routes=[Route("/", chat, methods=["POST"])])
 
     async def connect(self):
-        from ..hosting import on_uvicorn
-
         self.address = await self.stack.enter_async_context(on_uvicorn(self.app)) + "/"
 
 

@@ -7,6 +7,7 @@ import trio
 from trio_agent import tool
 
 from ... import workloads as w
+from ...hosting import on_hypercorn
 from ...runtimes import Asyncio
 from ...tools import weather
 from .loop import Adapter
@@ -17,17 +18,11 @@ class Served(Adapter):
         return [tool(weather, timeout=30)]
 
     async def connect(self):
-        import hypercorn.trio
-
         from trio_agent.integrations.asgi import Caller, create_app
 
         await super().connect()
         app = create_app(self.agent, identify=lambda request: Caller("user"), **self.run_options)
-        config = hypercorn.Config.from_mapping(bind=["127.0.0.1:0"], backlog=2048, loglevel="error")
-        nursery = await self.stack.enter_async_context(trio.open_nursery())
-        self.stack.callback(nursery.cancel_scope.cancel)
-        [address] = await nursery.start(hypercorn.trio.serve, app, config)
-        self.address = f"{address}/"
+        self.address = await self.stack.enter_async_context(on_hypercorn(app)) + "/"
 
 
 class Bridged(Adapter):
