@@ -17,7 +17,7 @@ from .._schema.values import to_json
 from .._tools.definition import Tool
 from .options import Limits, Options
 
-_CHECKED_AT_ONCE = 32
+_CHECKED_AT_ONCE = 16  # a tool's first check also compiles its schema, which takes milliseconds
 
 
 @attrs.frozen
