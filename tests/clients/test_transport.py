@@ -267,3 +267,17 @@ async def test_a_signer_that_returns_bad_headers_fails_before_anything_is_sent(h
         with pytest.raises(ModelError, match="signer failed"):
             await client.generate(HELLO)
     assert server.connections == 0
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+async def test_a_streamed_reply_lets_go_of_its_sink_without_the_garbage_collector(protocol):
+    async with connected(f"{protocol}:m", streamed(*events(protocol))) as (client, _):
+        gc.disable()
+        try:
+            sink = Collector()
+            await client.generate(HELLO, sink)
+            assert "".join(sink.said) == TEXT
+            reference, sink = weakref.ref(sink), None
+            assert reference() is None
+        finally:
+            gc.enable()

@@ -6,6 +6,7 @@ Each gives the same result however its input is cut, so a streamed reply and a w
 
 import re
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from .._core.jsontext import dumps
 from ._strict import StrictOutput
@@ -26,14 +27,22 @@ class _ThinkBlock:
         self._on_reasoning = on_reasoning
         self._spaces: list[str] = []
         self._held = ""
-        self._state = self._before
+        # Not a bound method, whose cycle would leave the whole run to the garbage collector.
+        self._state: Literal["before", "inside", "after", "answer"] = "before"
 
     @property
     def is_over(self) -> bool:
-        return self._state == self._answer
+        return self._state == "answer"
 
     def feed(self, piece: str) -> str:
-        return self._state(piece)
+        match self._state:
+            case "before":
+                return self._before(piece)
+            case "inside":
+                return self._inside(piece)
+            case "after":
+                return self._after(piece)
+        return piece
 
     def _before(self, piece: str) -> str:
         if not self._held:
@@ -43,12 +52,12 @@ class _ThinkBlock:
         text, self._held = self._held + piece, ""
         if text.startswith(_OPEN):
             self._spaces.clear()
-            self._state = self._inside
+            self._state = "inside"
             return self._inside(text.removeprefix(_OPEN))
         if _OPEN.startswith(text):
             self._held = text
             return ""
-        self._state = self._answer
+        self._state = "answer"
         return "".join(self._spaces) + text
 
     def _inside(self, piece: str) -> str:
@@ -59,19 +68,16 @@ class _ThinkBlock:
         self._held = reasoning[end:]
         if not closed:
             return ""
-        self._state = self._after
+        self._state = "after"
         return self._after(rest)
 
     def _after(self, piece: str) -> str:
         if piece := piece.lstrip():
-            self._state = self._answer
-        return piece
-
-    def _answer(self, piece: str) -> str:
+            self._state = "answer"
         return piece
 
     def close(self) -> str:
-        if self._state == self._before:
+        if self._state == "before":
             return "".join(self._spaces) + self._held
         if self._held:
             self._on_reasoning(self._held)
