@@ -78,7 +78,7 @@ class Line(NamedTuple):
         bounds = [
             target.ratio and f"{target.ratio:g}x",
             target.limit and f"under {self.amount(target.limit)}",
-            target.over_floor and f"{target.over_floor:g} floors",
+            target.over_floor and f"{target.over_floor:g}x the floor",
         ]
         wanted = " or ".join(filter(None, bounds)) or "-"
         name = f"`{self.workload.name}`: {self.workload.about}"

@@ -17,7 +17,6 @@ LIBRARIES = {
     "openai_agents": "openai-agents",
     "phaseo": "phaseo-agent-sdk",
     "pydantic_ai": "pydantic-ai-slim",
-    "strands": "strands-agents",
 }
 
 
