@@ -12,7 +12,7 @@ _LESS_MEMORY = Target(1.5)
 # fmt: off
 _SERVED = {
     "scenario": "Served", "feature": "served", "protocol": "chat", "store": "sqlite",
-    "rivals": _TYPED, "deltas": 150, "delta_gap": 0.02, "grows": "runs",
+    "rivals": ("agno",), "deltas": 150, "delta_gap": 0.02, "grows": "runs",
 }
 _PACED = {"protocol": "chat", "deltas": 300, "delta_gap": 0.001, "floor": True, **_STREAM}
 _WEIGHED = {"scenario": "Saved", "store": "sqlite", "grows": "messages", "samples": 0}
@@ -46,7 +46,7 @@ def _more_stored(store):
                  turns=200, samples=0, **_saved(store) | {"rivals": ("langgraph_delta",)}),
         Workload(f"{store}-resume", "load a 1,000-step run, and take a step", "run",
                  both | {"stall": _STALL}, scenario="Resume", turns=1000, samples=3,
-                 **_saved(store)),
+                 floor=True, **_saved(store)),
     ]
 
 
@@ -136,7 +136,7 @@ OTHERS = [
     Workload("https-paced", "`http-paced`, with TLS", "delta", _cpu(1.5), tls=True, samples=3,
              **_PACED),
     *_client("responses", ("agno", "phaseo")),
-    *_client("messages", _TYPED),
+    *_client("messages", ("agno",)),
     *_client("gemini", _TYPED),
     *_client("bedrock", ("pydantic_ai",)),
     *_more_stored("sqlite"),
@@ -156,11 +156,11 @@ OTHERS = [
     Workload("from-json", "read it back", "turn", _cpu(1), scenario="FromJson",
              feature="json", rivals=_TYPED, turns=200, result_bytes=1024, samples=3),
     Workload("tools-define", "define 200 tools of nested types, and call one", "tool", _cpu(1),
-             scenario="Define", feature="types", rivals=_TYPED,
+             scenario="Define", feature="types", rivals=("agno",),
              tools=200, filters=2, grows="tools", samples=3),
     Workload("tools-first", "define them, and call each once", "tool", _cpu(1, stall=_STALL),
-             scenario="Define", feature="types", rivals=_TYPED,
-             tools=200, filters=2, width=200, grows="tools", samples=2),
+             scenario="Define", feature="types", rivals=("agno",),
+             tools=200, filters=2, width=200, grows="tools", samples=2, floor=True),
     Workload("tools-run", "`short`, with those 200 tools", "run", _cpu(1),
              tools=200, filters=2, grows="tools", samples=3),
     Workload("big-text", "1 MB of text in, and 1 MB out", "run", _cpu(1, stall=_STALL),

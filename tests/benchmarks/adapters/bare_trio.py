@@ -4,6 +4,7 @@ It has the nursery, the limiter, the channel and the timeout, and checks and bui
 fastjsonschema and cattrs. It has no journal, events, context, limits or handling of errors.
 """
 
+import functools
 import importlib
 import inspect
 import math
@@ -28,10 +29,14 @@ class Adapter(BaseAdapter):
     sleep = trio.sleep
 
     def define(self):
-        [self.function] = self.functions
-        self.validate = fastjsonschema.compile(json_schema(self.workload))
-        self.build = cattrs.Converter().get_structure_hook(get_type_hints(self.function)["query"])
-        self.is_async = inspect.iscoroutinefunction(self.function)
+        self.tools = {fn.__name__: self.compile(fn) for fn in self.functions}
+
+    def compile(self, function):
+        validate = fastjsonschema.compile(json_schema(self.workload))
+        build = cattrs.Converter().get_structure_hook(get_type_hints(function)["query"])
+        if not inspect.iscoroutinefunction(function):
+            function = functools.partial(trio.to_thread.run_sync, function)
+        return function, validate, build
 
     async def run(self):
         script, results, last_id = self.script, [], None
@@ -49,9 +54,9 @@ class Adapter(BaseAdapter):
         limiter, results = trio.CapacityLimiter(len(calls)), {}
         send, receive = trio.open_memory_channel(math.inf)
         async with trio.open_nursery() as nursery:
-            for id, _ in calls:
+            for id, name in calls:
                 limiter.acquire_on_behalf_of_nowait(id)
-                nursery.start_soon(self.call, id, send)
+                nursery.start_soon(self.call, id, name, send)
             while len(results) < len(calls):
                 try:
                     id, value = receive.receive_nowait()
@@ -64,17 +69,15 @@ class Adapter(BaseAdapter):
                     results[id] = value
         return [results[id] for id, _ in calls]
 
-    async def call(self, id, send):
-        input = self.validate(json.decode(self.script.arguments))
-        arguments = self.build(input["query"], str), input["limit"]
+    async def call(self, id, name, send):
+        function, validate, build = self.tools[name]
+        input = validate(json.decode(self.script.arguments))
+        arguments = build(input["query"], str), input["limit"]
         with trio.move_on_after(30):
             if self.workload.progress:
                 async for value in self.progress():
                     send.send_nowait((None, json.decode(json.encode(value))))
-            if self.is_async:
-                result = await self.function(*arguments)
-            else:
-                result = await trio.to_thread.run_sync(self.function, *arguments)
+            result = await function(*arguments)
         send.send_nowait((id, json.encode(result).decode()))
 
     async def progress(self):
@@ -110,7 +113,7 @@ class OverHttp(Adapter):
         while True:
             await self.post(messages, (body := bytearray()).extend)
             message = json.decode(body)["choices"][0]["message"]
-            if not (calls := [(each["id"], None) for each in message.get("tool_calls", ())]):
+            if not (calls := [(each["id"], "lookup_0") for each in message.get("tool_calls", ())]):
                 return message["content"]
             messages.append(message)
             for (id, _), result in zip(calls, await self.turn(calls), strict=True):
@@ -179,6 +182,7 @@ class Stored(Adapter):
             insert = "INSERT INTO journal VALUES (%s)"
         self.stack.callback(connection.close)
         connection.execute("CREATE TABLE journal (entry TEXT)")
+        self.select = lambda: connection.execute("SELECT entry FROM journal").fetchall()
         self.insert = lambda entry: connection.execute(insert, [json.encode(entry).decode()])
 
     async def turn(self, calls):
@@ -186,6 +190,15 @@ class Stored(Adapter):
         results = await super().turn(calls)
         await trio.to_thread.run_sync(self.insert, results)
         return results
+
+    async def save_run(self, steps):
+        for step in range(steps):
+            await self.turn([(f"call_{step}_0", "lookup_0")])
+
+    async def take_a_step(self):
+        entries = [json.decode(entry) for (entry,) in await trio.to_thread.run_sync(self.select)]
+        steps = len(entries) // 2
+        return steps + len(await self.turn([(f"call_{steps}_0", "lookup_0")]))
 
 
 class Nested(Stored):
@@ -216,7 +229,7 @@ class CodeMode(Adapter):
         return str(await trio.to_thread.run_sync(run_script))
 
 
-FEATURES = dict.fromkeys([None, "approval", "cancel", "plain", "progress"], Adapter)
+FEATURES = dict.fromkeys([None, "approval", "cancel", "plain", "progress", "types"], Adapter)
 FEATURES |= {
     "chat": OverHttp,
     "code": CodeMode,
