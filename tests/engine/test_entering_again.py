@@ -288,3 +288,16 @@ async def test_of_waits_that_race_the_first_due_wins_however_late_the_run_wakes(
         await trio.sleep(100)
         await trip.go_on(await trip.go_on(), approvals=["c1/charge:1"])
         assert winners == [winner, winner]
+
+
+async def test_a_state_change_just_after_a_cancellation_arrives_is_not_repeated(clock):
+    scope = trio.CancelScope()
+
+    async def count(context):
+        scope.cancel()
+        context.update_state(lambda state: state + 1)
+
+    trip = Trip(durable(count, SEAT), store=MemoryStore())
+    with scope:
+        await trip.start(state=0, on_cancel="suspend")
+    assert (await trip.go_on()).state == 1

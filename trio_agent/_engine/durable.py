@@ -10,6 +10,7 @@ notes the tools that it asks for.
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -122,12 +123,16 @@ class DurableCall(Call):
             return
         # The next entry skips as many changes as are counted, so count only those that it will
         # make on its way back here: not a callback's, nor those of cleanup.
-        is_replayed = self.signal.live and not self._has_left and self.signal.cause is None
+        is_replayed = self.signal.live and not self._has_left and not self._is_cleaning_up()
         if not is_replayed or self._state_changes >= self._before.state_changes:
             super()._change_state(fn)
         if is_replayed:
             self._state_changes += 1
             self._write_advance()
+
+    def _is_cleaning_up(self) -> bool:
+        """A cancelled tool goes forward as usual until it meets its cancellation."""
+        return self.signal.cause is not None and (self.signal.observed or bool(sys.exception()))
 
     def _keep_progress(self, value: Any) -> None:
         if self._is_pausing or (self._nested and self._nested.is_suspended):
