@@ -349,6 +349,8 @@ def asyncio_connection_not_closed(folder, stack):
     @asyncio_tool
     async def faulty(name: str) -> int:
         db = await aiosqlite.connect(folder / "bank.db")  # fault
+        # For after the test. If it were collected instead, it would make a loop and leave it open.
+        stack.callback(lambda: asyncio.run(db.close()))
         cursor = await db.execute("select cents from account where name = ?", [name])
         (cents,) = await cursor.fetchone()
         await db.close()

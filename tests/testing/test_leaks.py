@@ -224,7 +224,7 @@ def test_a_transaction_of_an_asyncio_driver_is_found(world):
     async def insert_with_a_kept_connection():
         if not kept:
             kept.append(await aiosqlite.connect(world.folder / "db"))
-            world.later(kept[0].stop)
+            world.later(lambda: asyncio.run(kept[0].close()))
         await kept[0].execute("insert into t values (1)")
         await kept[0].rollback()
 
