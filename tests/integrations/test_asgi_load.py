@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import sys
+import weakref
 
 import pytest
 import trio
@@ -78,21 +79,25 @@ class Load:
 
 
 def levels():
+    # Two of Python's own caches are bounded, but swing by thousands of blocks: the names in its
+    # cache of attributes, and each SQLite connection's weak references to its last 200 cursors.
+    getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
     gc.collect()
+    dead_references = sum(type(each) is weakref.ref and each() is None for each in gc.get_objects())
     kinds = [os.path.isfile(f"/dev/fd/{name}") for name in os.listdir("/dev/fd")]
     return {
         "tasks": trio.lowlevel.current_statistics().tasks_living,
         "descriptors": kinds.count(False),
         "files": kinds.count(True),
-        "memory blocks": sys.getallocatedblocks(),
+        "memory blocks": sys.getallocatedblocks() - dead_references,
     }
 
 
 async def settled(tasks):
     await until(lambda: trio.lowlevel.current_statistics().tasks_living <= tasks)
-    # Trio keeps up to about 1,000 finished cancel scopes until their deadlines. Push those out.
+    # Trio keeps finished cancel scopes until their deadlines, but drops all once it has over 1,000.
     for _ in range(3000):
-        with trio.move_on_after(0.001):  # noqa: ASYNC100
+        with trio.move_on_after(3600):  # noqa: ASYNC100
             pass
     await trio.sleep(0.01)
     return levels()
