@@ -85,6 +85,7 @@ class _Turn:
             conclusion = await call.finish()
             self._stop_if_failed(call, conclusion)
             send.send_nowait(Ended(call, conclusion))
+            del conclusion  # its errors' tracebacks refer to this frame, which would make a cycle
 
     @staticmethod
     async def _work_within_timeout(call: Call, nursery: trio.Nursery) -> None:
@@ -191,6 +192,8 @@ class _Turn:
         results = [result for result in self._results.values() if result is not None]
         first = self._results[self._failed_call] if self._failed_call else None
         error = self._interruption
+        # Errors' tracebacks refer to this turn, so keeping them here would make a cycle.
+        self._results, self._interruption = {}, None
         if first is not None and first.failures:
             failure = add_others(first.failures[0], [e for r in results for e in r.failures])
             error = failure if error is None else prevailing(failure, error)
@@ -199,8 +202,7 @@ class _Turn:
             return results
         try:
             raise_as_it_was(error)
-        finally:  # the traceback refers to this turn, which would make a cycle
-            self._results, self._interruption = {}, None
+        finally:  # and the same goes for this frame
             del error, first, results
 
 
