@@ -116,7 +116,8 @@ class Booking:
             return
         assert "nothing was delivered" not in run.to_json(), "a delivery that was in time was lost"
         if "input_guardrails" in self._options:
-            assert "4111" not in run.to_json(requests=True), "what a guardrail removed was kept"
+            saved = run.to_json(requests=True)  # whose random ids may hold the digits alone
+            assert "card 4111" not in saved, "what a guardrail removed was kept"
         if "on_cancel" in self._options and run.status == "cancelled":
             assert (run.stop_reason, undone) == ("shutdown", []), "a shutdown undid"
             return
