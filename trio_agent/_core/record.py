@@ -13,7 +13,7 @@ goes through the same transitions.
 
 import copy
 from collections.abc import Callable, Iterable, Sequence, Set
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import attrs
 from msgspec import UNSET, Struct, field
@@ -160,9 +160,22 @@ class Record:
                 ) from None
         return record
 
-    def apply(self, entry: j.Entry) -> None:
-        """Add one fact. Raises `LookupError` if it is about something that never happened."""
-        _apply(self, entry, len(self.journal))
+    def apply(self, entry: j.Entry, order: int = 0) -> None:
+        """Add one fact. Raises `LookupError` if it is about something that never happened.
+
+        A sub-agent's record is given the entry's `order` in the journal of the whole tree.
+        """
+        kind = type(entry)
+        if transition := _RUN_TRANSITIONS.get(kind):
+            transition(self, entry)
+        else:
+            _apply_to_step(self, entry, order or len(self.journal))
+        if kind in _MAY_SPEND and (usage := usage_of(entry)) is not None:
+            self.spent.append(usage)
+            self.unpriced |= usage.cost is None
+        if self.orphanings and _is_progress(j.innermost(entry)):
+            self.orphanings = 0
+        self.journal.append(entry)
 
     def copy(self, changing_steps: int = 1) -> "Record":
         """A copy to continue. It shares all but the last `changing_steps` steps with this one."""
@@ -222,25 +235,15 @@ def _copy_calls(calls: dict[str, CallRecord]) -> dict[str, CallRecord]:
     }
 
 
+_MAY_SPEND = frozenset({j.Replied, j.Spent, j.Within, j.Nested})
+
+
 def usage_of(entry: j.Entry) -> Usage | None:
     """What `entry` adds to the run's usage, if anything."""
     entry = j.innermost(entry)
     if isinstance(entry, j.Replied) and entry.response.finish_reason != "cancelled":
         return entry.response.usage
     return entry.usage if isinstance(entry, j.Spent) else None
-
-
-def _apply(record: Record, entry: j.Entry, order: int) -> None:
-    if transition := _RUN_TRANSITIONS.get(type(entry)):
-        transition(record, entry)
-    else:
-        _apply_to_step(record, entry, order)
-    if (usage := usage_of(entry)) is not None:
-        record.spent.append(usage)
-        record.unpriced |= usage.cost is None
-    if record.orphanings and _is_progress(j.innermost(entry)):
-        record.orphanings = 0
-    record.journal.append(entry)
 
 
 def _is_progress(entry: j.Entry) -> bool:
@@ -328,7 +331,8 @@ def _note_request(record: Record, entry: j.RequestFailed | j.Spent) -> None:
 def _open_step(record: Record, reply: j.Replied) -> None:
     response, request = reply.response, reply.request
     if isinstance(request, list):
-        request = cast(dict[str, Any], apply_patch(record.steps[-1].request, request))
+        before = record.steps[-1].request
+        request = apply_patch(before, request) if request else before
     step = StepRecord(
         reply,
         position=len(record.messages),
@@ -390,15 +394,15 @@ _RUN_TRANSITIONS: dict[type[j.Entry], Callable[[Record, Any], None]] = {
 
 def _apply_to_step(record: Record, entry: Any, order: int) -> None:
     """Apply an entry about one of the model's calls, and keep the messages in line with it."""
-    if isinstance(entry, j.Began):
+    if (kind := type(entry)) is j.Began:
         raise LookupError("the run has begun already")
     step = record.steps[-1]
     if entry.call_id not in step.calls:  # an undo can be for a call of an earlier step
         step = next((each for each in record.steps if entry.call_id in each.calls), step)
     call = _apply_to_call(step.calls, entry, order)
-    if isinstance(entry, j.CallEnded) and entry.told:
+    if kind is j.CallEnded and entry.told:
         _give_result_to_model(record, step, call, entry)
-    elif isinstance(entry, j.Decided) and entry.arguments is not None:
+    elif kind is j.Decided and entry.arguments is not None:
         # The history shows the edited call, which is the one that runs. No request has had it yet.
         calls = [each.call for each in step.calls.values()]
         message = record.messages[step.position]
@@ -429,29 +433,27 @@ def _give_result_to_model(
         record.messages += [each.message for each in step.calls.values() if each.message]
 
 
-def _apply_to_call(calls: dict[str, CallRecord], entry: j.CallEntry, order: int) -> CallRecord:
-    if isinstance(entry, j.CallRequested):
+def _apply_to_call(calls: dict[str, CallRecord], entry: Any, order: int) -> CallRecord:
+    if transition := _CALL_TRANSITIONS.get(type(entry)):
+        if (call := calls[entry.call_id]).closed:
+            raise LookupError("the call has its result")
+        transition(call, entry)
+        if entry is call.ended:
+            call.end_order = order
+    elif isinstance(entry, j.CallRequested):
         if entry.call.id in calls:
             raise LookupError("the call has been requested already")
         call = calls[entry.call.id] = CallRecord(entry.call)
-        return call
-    call = calls[entry.call_id]
-    if isinstance(entry, j.Within):
-        _apply_to_call(call.calls, entry.entry, order)
-    elif isinstance(entry, j.Nested):
-        _apply_to_child(call, entry.entry, order)
-    elif call.closed:
-        raise LookupError("the call has its result")
+    elif isinstance(entry, j.Within):
+        _apply_to_call((call := calls[entry.call_id]).calls, entry.entry, order)
     else:
-        _CALL_TRANSITIONS[type(entry)](call, entry)
-        if isinstance(entry, j.CallEnded):
-            call.end_order = order
+        _apply_to_child(call := calls[entry.call_id], entry.entry, order)
     return call
 
 
 def _apply_to_child(call: CallRecord, entry: j.Entry, order: int) -> None:
     if call.child is not None:
-        _apply(call.child, entry, order)
+        call.child.apply(entry, order)
     elif isinstance(entry, j.Began) and not call.closed:
         call.child = Record(entry)
     else:

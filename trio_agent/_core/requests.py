@@ -43,6 +43,8 @@ def stored_messages(
     sent: Sequence[Message], conversation: Sequence[Message], origin: int
 ) -> list[Any]:
     """The stored form of `sent`. `origin` is the index of the run's own first message."""
+    if sent is conversation and sent:
+        return [[-origin, None, sent[0].id]]
     items: list[Any] = []
     for part in _known_layout(sent, conversation) or _find_layout(sent, conversation):
         if isinstance(part, Span):
@@ -57,11 +59,13 @@ def stored_messages(
 def _known_layout(
     sent: Sequence[Message], conversation: Sequence[Message]
 ) -> Sequence[Span | Message]:
-    """The layout of `sent`, if it is the whole conversation or a strategy made it from that."""
+    """The layout of `sent`, if a strategy made it from the conversation, or it is a copy of that."""
     if not isinstance(sent, Sendable):
-        return [Span(0, len(sent))] if sent and list(sent) == conversation else ()
+        return [Span(0, len(sent))] if sent and tuple(sent) == conversation else ()
+    if sent.source is conversation:
+        return sent.layout
     spans = (slice(part.start, part.stop) for part in sent.layout if isinstance(part, Span))
-    fits = all(list(sent.source[span]) == conversation[span] for span in spans)
+    fits = all(tuple(sent.source[span]) == conversation[span] for span in spans)
     return sent.layout if fits and len(sent.source) == len(conversation) else ()
 
 

@@ -34,6 +34,7 @@ from .nested import NestedCalls
 from .parts import RunParts, Site
 from .plan import SubAgentBody, can_enter_again, plan
 from .progress import size_of_json
+from .settings import StepSettings
 from .turn import run_turn
 
 _SEARCH_SECONDS = 60  # the longest that the application's code may take to show us its tools
@@ -289,7 +290,7 @@ def _input_of(found: FoundCall) -> Any:
 async def calls_of_steps(
     parts: RunParts, indexes: Iterable[int], wanted: Wanted
 ) -> list[FoundCall]:
-    found, settings = [], parts.step_settings()
+    found, settings = [], StepSettings(parts)
     for index in indexes:
         step = parts.record.steps[index]
         if records := list(filter(wanted, step.calls.values())):

@@ -4,6 +4,7 @@ A message is checked by the guardrails before it is written. So what they rewrit
 store, and every message that is in the journal can be sent to the model.
 """
 
+import functools
 from typing import Any
 
 import attrs
@@ -106,8 +107,11 @@ class Inbox:
         self._only_parallel_checks_left = False  # for the first of them
         self._nursery: trio.Nursery | None = None
         self._checking = False
-        self._changed = trio.lowlevel.ParkingLot()
         self._scope: trio.CancelScope | None = None
+
+    @functools.cached_property
+    def _changed(self) -> trio.lowlevel.ParkingLot:
+        return trio.lowlevel.ParkingLot()  # only a run with guardrails ever waits here
 
     @property
     def busy(self) -> bool:

@@ -37,6 +37,7 @@ from .inbox import Inbox, remark
 from .parts import Role, RunParts, Site
 from .plan import mistake_entry, rejection
 from .request import Question, ask, publish_reviewed_reply
+from .settings import StepSettings
 from .turn import run_turn
 
 
@@ -55,7 +56,7 @@ class Loop:
         self._record = parts.record
         self._inbox = inbox
         self._previous_status = previous_status
-        self._settings = parts.step_settings()
+        self._settings = StepSettings(parts)
         self._history_scratch: dict[Any, Any] = {}
         self._given_calls: dict[str, CheckedCall] = {}
         self._requests = self._repairs = 0

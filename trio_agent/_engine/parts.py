@@ -20,7 +20,7 @@ from .control import Control
 from .hooks import Hooks, Turn
 from .options import Options, find_agent
 from .publisher import Publisher
-from .settings import StepSettings
+from .settings import SettingsRecipe
 from .stop import Budget
 from .writer import InnerWriter, State, Writer
 
@@ -50,24 +50,25 @@ class RunParts:
     # For a sub-agent:
     inherited_hooks: Hooks | None = None
     depth: int = 0
+    _first_role: Role = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
-        self.publisher.set_observers(self.role(self.agent.id).hooks.observers)
+        object.__setattr__(self, "_first_role", self._bind(self.agent, self.agent.compiled.hooks))
+        self.publisher.set_observers(self._first_role.hooks.observers)
 
     def role(self, agent_id: str) -> Role:
         """Raises `ValueError` if handoffs no longer lead to that agent."""
-        agent, hooks = self.agent, self.agent.compiled.hooks
-        if agent_id != agent.id:
-            agent = find_agent(agent, agent_id)
-            hooks = hooks.for_handoff(agent.compiled.hooks)
+        if agent_id == self.agent.id:
+            return self._first_role
+        agent = find_agent(self.agent, agent_id)
+        return self._bind(agent, self.agent.compiled.hooks.for_handoff(agent.compiled.hooks))
+
+    def _bind(self, agent: Options, hooks: Hooks) -> Role:
         inherited = self.inherited_hooks
         return Role(agent, hooks if inherited is None else inherited.for_sub_agent(hooks))
 
-    def step_settings(self) -> StepSettings:
-        agent = self.agent
-        return StepSettings(
-            self.record, lambda id: find_agent(agent, id).compiled.recipe, self.turn
-        )
+    def recipe(self, agent_id: str) -> SettingsRecipe:
+        return find_agent(self.agent, agent_id).compiled.recipe
 
     def turn(self, index: int, pending: Sequence[Message] = ()) -> Turn[Any]:
         """The turn of step `index`, as it was before that step's reply."""

@@ -80,8 +80,9 @@ async def ask(
     holds = bool(question.unchecked) + bool(hooks.output_guardrails) + bool(hooks.reviewers)
     streamed = parts.publisher.feed is not None or question.watcher is not None
     deltas = _Deltas(parts.publisher, len(parts.record.steps), holds) if streamed else None
-    attempts = _Attempts(parts, question, parts.client, deltas)
-    messages, input_index = _conversation(parts, question)
+    whole = (*parts.record.messages, *question.unchecked)
+    attempts = _Attempts(parts, question, parts.client, deltas, whole)
+    messages, input_index = _filtered(whole, parts)
     request = ModelRequest(messages=messages, **question.settings.request)
 
     response = None
@@ -104,10 +105,9 @@ async def ask(
     return attempts.entry_for(response)
 
 
-def _conversation(parts: RunParts, question: Question) -> tuple[tuple[Message, ...], int]:
-    """The messages that the active agent sees, and where the run's input is among them."""
+def _filtered(messages: tuple[Message, ...], parts: RunParts) -> tuple[tuple[Message, ...], int]:
+    """The `messages` that the active agent sees, and where the run's input is among them."""
     record, handoff = parts.record, parts.record.handoff
-    messages = (*record.messages, *question.unchecked)
     if handoff is None or (keep := _history_filter(parts)) is None:
         return messages, record.input_index
     kept = (*sendable(keep(messages[: handoff.position])), *messages[handoff.position :])
@@ -153,13 +153,21 @@ async def _guard_output(
 # The history hook
 
 
-async def _within_window(
+def _within_window(
     attempts: "_Attempts", request: ModelRequest, input_index: int, scratch: dict[Any, Any]
+) -> Awaitable[ModelResponse]:
+    if (hook := attempts.question.role.agent.shape_history) is None:
+        return attempts.reply(request)
+    shape = functools.partial(_shape, hook, attempts, request, input_index, scratch)
+    return _shrink_until_it_fits(attempts, request, shape)
+
+
+async def _shrink_until_it_fits(
+    attempts: "_Attempts",
+    request: ModelRequest,
+    shape: Callable[[int], Awaitable[tuple[Message, ...]]],
 ) -> ModelResponse:
     agent = attempts.question.role.agent
-    if agent.shape_history is None:
-        return await attempts.reply(request)
-    shape = functools.partial(_shape, agent.shape_history, attempts, request, input_index, scratch)
     messages = await shape(0)
     overflows = iter(range(1, agent.limits.max_context_retries + 1))
     while True:
@@ -231,7 +239,7 @@ class _HistoryHost:
         attempts = _Attempts(parts, self.question, client or parts.client, is_side_request=True)
         response = await attempts.reply(request)
         # A request that quotes unchecked input must not put that input in the journal.
-        stored = attempts.stored_request((), 0) if parts.record.has_input else None
+        stored = attempts.stored_request() if parts.record.has_input else None
         now = parts.sources.now()
         parts.writer.write(
             j.Spent(response.usage, attempts.requested_at, now, response.text, stored)
@@ -250,6 +258,7 @@ class _Attempts:
     question: Question
     client: ModelClient
     deltas: "_Deltas | None" = None
+    conversation: Sequence[Message] = ()  # as it was before any hook or filter
     is_side_request: bool = False
     count: int = 0
     requested_at: float = 0.0
@@ -281,19 +290,21 @@ class _Attempts:
 
     def entry_for(self, response: ModelResponse) -> j.Replied:
         record, now = self.parts.record, self.parts.sources.now()
-        stored = self.stored_request(record.messages, record.input_index)
+        stored = self.stored_request()
         request: dict[str, Any] | list[Edit] | None = stored
         if stored is not None and record.steps and (last := record.steps[-1].request) is not None:
             request = [] if stored == last else make_patch(last, stored)
         needs_review = bool(self.question.role.hooks.reviewers)
         return j.Replied(response, self.requested_at, now, self.count, needs_review, request)
 
-    def stored_request(self, conversation: Sequence[Message], origin: int) -> dict[str, Any] | None:
+    def stored_request(self) -> dict[str, Any] | None:
         hooks, sent = self.question.role.hooks, self._sent
         if sent is None or not hooks.record_requests:
             return None
         try:
-            messages = stored_messages(sent.messages, conversation, origin)
+            messages = stored_messages(
+                sent.messages, self.conversation, self.parts.record.input_index
+            )
             if hooks.model_middleware or self.is_side_request:  # which may have put anything in it
                 return cast(dict[str, Any], to_json(stored_settings(sent) | {"messages": messages}))
             fallback = {"model": sent.model} if sent.model is not None else {}

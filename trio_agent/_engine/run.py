@@ -36,6 +36,7 @@ from .listener import Listener, OnEvent
 from .loop import Ending, Loop
 from .parts import RunParts
 from .request import error_details
+from .settings import StepSettings
 from .writer import StoreWriter
 
 _LAST_EVENT = {
@@ -46,6 +47,7 @@ _LAST_EVENT = {
     "failed": e.RunFailedEvent,
     "cancelled": e.RunCancelledEvent,
 }
+_CANCELLED = Ending("cancelled")
 _SETTINGS_SECONDS = 60  # the longest that per-turn options may take while a run is being cancelled
 
 
@@ -61,7 +63,7 @@ class Runner:
         self.parts = parts
         self.inbox = Inbox(parts)
         self.loop = Loop(parts, self.inbox, previous_status)
-        self.opening_events: list[Callable[[], None]] = []  # these follow the first event
+        self.opening_events: tuple[Callable[[], None], ...] = ()  # these follow the first event
         self.on_end: Callable[[Run[Any]], None] | None = None
         self.unchanged: Run[Any] | None = None  # set for a run that is not due yet
         self._previous_status = previous_status
@@ -97,9 +99,9 @@ class Runner:
         if needs_tasks:
             run = await self._run_with_tasks()
         else:
-            steps_before = len(parts.record.steps)
+            steps, first_new = parts.record.steps, len(parts.record.steps)
             run = await self._run_to_end(None)
-            if not any(step.calls for step in parts.record.steps[steps_before:][:1]):
+            if len(steps) == first_new or not steps[first_new].calls:
                 await trio.lowlevel.cancel_shielded_checkpoint()  # nothing else may have yielded
         self._take_outside_error()
         if self._error is None:
@@ -166,14 +168,15 @@ class Runner:
             return self.unchanged
         for emit in self.opening_events:
             emit()
-        self.opening_events = []
+        self.opening_events = ()
         if nursery is not None:
             self.inbox.open(nursery)
 
-        ending = Ending("cancelled")
+        ending = _CANCELLED
         try:
             with control.scope if self._is_root else contextlib.nullcontext():
-                ending = await self._through_middleware()
+                middleware = self._middleware()
+                ending = await (self._through(middleware) if middleware else self.loop.run())
         except BaseException as error:
             self._fail(error)
         self._takes_messages = False
@@ -190,13 +193,13 @@ class Runner:
         publisher.emit(_LAST_EVENT[ending.status], run)
         return run
 
-    async def _through_middleware(self) -> Ending:
+    def _middleware(self) -> Sequence[RunMiddleware]:
         record = self.parts.record
         agent_id = record.steps[-1].agent_id if record.steps else record.active_agent_id
-        middleware: Sequence[RunMiddleware] = self.parts.role(agent_id).hooks.run_middleware
-        if not middleware:
-            return await self.loop.run()
-        turn, endings = self.parts.turn(len(record.steps)), []
+        return self.parts.role(agent_id).hooks.run_middleware
+
+    async def _through(self, middleware: Sequence[RunMiddleware]) -> Ending:
+        turn, endings = self.parts.turn(len(self.parts.record.steps)), []
 
         @trio.lowlevel.enable_ki_protection
         async def innermost() -> None:
@@ -251,7 +254,7 @@ class Runner:
         # Shielded, because the run has been cancelled. Each undo has a deadline of its own.
         with trio.CancelScope(shield=True):
             with trio.fail_after(_SETTINGS_SECONDS):
-                tools = (await parts.step_settings().of_step(index)).tools
+                tools = (await StepSettings(parts).of_step(index)).tools
             for call in reversed(owing):
                 if call.undoing is None:
                     error = "The call was cancelled, as its run was."

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 
@@ -107,50 +107,56 @@ async def _ask_for_offer(toolset: Toolset, turn: Turn[Any]) -> Offer:
     return offer
 
 
-@attrs.define(eq=False)
+class SettingsSource(Protocol):
+    """What `StepSettings` needs of a run's parts."""
+
+    @property
+    def record(self) -> Record: ...
+    def recipe(self, agent_id: str) -> SettingsRecipe: ...
+    def turn(self, index: int, pending: Sequence[Message] = ()) -> Turn[Any]: ...
+
+
 class StepSettings:
     """Works out the settings of a run's steps, and remembers the latest."""
 
-    _record: Record
-    _recipe_of: Callable[[str], SettingsRecipe]  # takes an agent's id
-    _turn_of: Callable[[int, Sequence[Message]], Turn[Any]]
-    _latest: tuple[int, Settings] | None = None
+    def __init__(self, run: SettingsSource) -> None:
+        self._run = run
+        self._steps = run.record.steps
+        self._latest: Settings | None = None
+        self._latest_index = -1
 
     async def of_step(self, index: int) -> Settings:
         """The settings that the step at `index`, which has its reply, was asked with."""
-        if self._latest is None or self._latest[0] != index:
-            # They depend on the step before if its tools steered this one, and so on backwards.
-            first = index
-            while first > 0 and self._record.steps[first - 1].steers:
-                first -= 1
-            for each in range(first, index + 1):
-                self._latest = each, await self._resolve(each, self._record.steps[each].agent_id)
+        if self._latest_index != index:
+            await self._resolve(index, self._steps[index].agent_id, ())
         assert self._latest is not None
-        return self._latest[1]
+        return self._latest
 
     async def of_next_step(self, pending: Sequence[Message]) -> Settings:
         """The settings for a new request. `pending` messages are not in the record yet."""
-        index = len(self._record.steps)
-        if index and self._record.steps[-1].steers:
-            await self.of_step(index - 1)
-        self._latest = index, await self._resolve(index, self._record.active_agent_id, pending)
-        return self._latest[1]
+        return await self._resolve(len(self._steps), self._run.record.active_agent_id, pending)
 
-    async def _resolve(
-        self, index: int, agent_id: str, pending: Sequence[Message] = ()
-    ) -> Settings:
-        recipe = self._recipe_of(agent_id)
-        steered = index > 0 and self._record.steps[index - 1].steers
-        if recipe.constant is not None and not steered:
-            return recipe.constant
-        turn = self._turn_of(index, pending)
-        return await recipe.resolve(turn, await self._next_turn_params(turn) if steered else {})
+    async def _resolve(self, index: int, agent_id: str, pending: Sequence[Message]) -> Settings:
+        # Settings depend on the step before if its tools steered this one, and so on backwards.
+        first = index
+        while first > 0 and self._steps[first - 1].steers and self._latest_index != first - 1:
+            first -= 1
+        for each in range(first, index):
+            await self._resolve(each, self._steps[each].agent_id, ())
+
+        recipe, steered = self._run.recipe(agent_id), index > 0 and self._steps[index - 1].steers
+        if (settings := recipe.constant) is None or steered:
+            turn = self._run.turn(index, pending)
+            overrides = await self._next_turn_params(turn) if steered else {}
+            settings = await recipe.resolve(turn, overrides)
+        self._latest, self._latest_index = settings, index
+        return settings
 
     async def _next_turn_params(self, turn: Turn[Any]) -> dict[str, Any]:
         assert self._latest is not None
         overrides = {}
-        for call in self._record.steps[turn.step_index - 1].calls.values():
-            tool = self._latest[1].tools.get(call.call.name)
+        for call in self._steps[turn.step_index - 1].calls.values():
+            tool = self._latest.tools.get(call.call.name)
             if tool is None or call.ended is None or call.ended.outcome != "completed":
                 continue
             for name, value in (tool.next_turn_params or {}).items():

@@ -110,8 +110,9 @@ class Environment:
         on_usage = None if enclosing is None else enclosing.add_usage
         outer_budget = None if enclosing is None else enclosing.exhausted_budget
         sources, control = current_sources(), Control(self.on_cancel)
-        writer = Writer(record, on_usage)
-        if self.store is not None and prepare_claim is not None:
+        if self.store is None or prepare_claim is None:
+            writer = Writer(record, on_usage)
+        else:
             writer = StoreWriter(record, on_usage, self.store, saved, control, prepare_claim)
         return RunParts(
             agent=agent,
@@ -130,9 +131,11 @@ class Environment:
 
 def _split(arguments: Mapping[str, Any], own: tuple[str, ...]) -> tuple[Environment, Any, Any]:
     """A call's environment, its `own` arguments, and the agent options that it overrides."""
-    environment = {name: arguments[name] for name in _EVERY_RUN if name in arguments}
-    named = {name: arguments[name] for name in own if name in arguments}
-    options = {name: v for name, v in arguments.items() if name not in _EVERY_RUN + own}
+    environment: dict[str, Any] = {}
+    named: dict[str, Any] = {}
+    options: dict[str, Any] = {}
+    for name, value in arguments.items():
+        (environment if name in _EVERY_RUN else named if name in own else options)[name] = value
     if options:
         check_options(options, [*OPTIONS, *own, *_EVERY_RUN])
     return Environment(**environment), named, options
@@ -161,7 +164,6 @@ async def _begin(
     keep_agent: bool = False,
 ) -> Runner:
     own, sources, store = override(agent, options), current_sources(), environment.store
-    check_type("history", history or (), Iterable, "a list of messages, such as run.messages")
     history = _checked_history(history, sources) if history else ()
     message = None if input is None and history else user_message(input)
     if message is None and history[-1].role == "assistant":
@@ -207,6 +209,7 @@ async def _begin(
 
 
 def _checked_history(messages: Iterable[Message], sources: Sources) -> tuple[Message, ...]:
+    check_type("history", messages, Iterable, "a list of messages, such as run.messages")
     history = tuple([stamped(each, sources) for each in sendable(messages)])
     for message in history:
         for attachment in message.attachments:
@@ -234,7 +237,7 @@ async def _claim(runner: Runner) -> None:
         writer.write(j.Ended("failed", now, elapsed, error=describe(error)))
         error.run = writer.as_run(None)
         raise
-    runner.opening_events.append(functools.partial(parts.publisher.emit, CheckpointSavedEvent))
+    runner.opening_events += (functools.partial(parts.publisher.emit, CheckpointSavedEvent),)
 
 
 # A continuation
@@ -290,7 +293,7 @@ async def resume(agent: Options, run: Run[Any] | str, arguments: Mapping[str, An
         else:
             decider = Decider(parts, by)
             await decider.apply(decisions, message)
-            runner.opening_events += decider.events
+            runner.opening_events += tuple(decider.events)
             _check_old_input_again(runner)
             ask_again_if_cut_short(parts, previous_status)
         if environment.store is not None:

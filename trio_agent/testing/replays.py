@@ -36,6 +36,7 @@ from .._engine.overrides import override
 from .._engine.parts import Role, RunParts
 from .._engine.plan import SubAgentBody
 from .._engine.request import Question, ask
+from .._engine.settings import StepSettings
 from .._engine.start import Environment
 from .._schema.schema import Invalid
 from .._schema.values import to_json
@@ -187,7 +188,7 @@ class _Replay:
         # The saved reply has been through the output guardrails already.
         middleware = (*role.hooks.model_middleware, model.answer)
         hooks = attrs.evolve(role.hooks, model_middleware=middleware, output_guardrails=())
-        settings = await parts.step_settings().of_next_step(())
+        settings = await StepSettings(parts).of_next_step(())
         question = Question(Role(role.agent, hooks), settings, ())
         try:
             await ask(parts, question, Inbox(parts), self._scratch.setdefault(path, {}))
@@ -217,7 +218,7 @@ async def _tool_of(parts: RunParts, call_id: str) -> Tool | None:
     steps = parts.record.steps
     if call_id not in steps[-1].calls:  # the undo of an earlier step's call
         return None
-    tools = (await parts.step_settings().of_step(len(steps) - 1)).tools
+    tools = (await StepSettings(parts).of_step(len(steps) - 1)).tools
     return tools.get(steps[-1].calls[call_id].call.name)
 
 
