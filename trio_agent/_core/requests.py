@@ -59,7 +59,7 @@ def stored_messages(
 def _known_layout(
     sent: Sequence[Message], conversation: Sequence[Message]
 ) -> Sequence[Span | Message]:
-    """The layout of `sent`, if a strategy made it from the conversation, or it is a copy of that."""
+    """The layout of `sent`, if it equals the conversation or a strategy made it from that."""
     if not isinstance(sent, Sendable):
         return [Span(0, len(sent))] if sent and tuple(sent) == conversation else ()
     if sent.source is conversation:

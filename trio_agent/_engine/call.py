@@ -74,8 +74,7 @@ class Call:
         self._thread: ToolThread | None = None
         self._yields: Yields | None = None
         self._progress: Recent[tuple[float, Any]] | None = None
-        self._unsent: Recent[tuple[Any, int]] | None = None
-        self._progress_count = self._count_from_threads = 0
+        self._progress_count = self._unsent_count = self._count_from_threads = 0
 
     @property
     def sees_signal(self) -> bool:
@@ -145,8 +144,9 @@ class Call:
         if not self._started and not self.seen.errors:
             return Conclusion(None, interruption=self.seen.interruption)
         if self._progress is not None:
-            self.seen.progress = tuple(self._progress)
-            self.seen.progress_dropped = self._progress_count - len(self._progress)
+            kept = self._progress.latest(self.site.role.agent.limits.max_preliminary_results)
+            self.seen.progress = tuple([timed for timed, _size in kept])
+            self.seen.progress_dropped = self._progress_count - len(kept)
         conclusion = conclude(self.seen, self.tool, self.record.call, self.site)
         entry = conclusion.entry
         if self.hands_to and isinstance(entry, j.CallEnded) and entry.outcome == "completed":
@@ -313,10 +313,11 @@ class Call:
             self._emit(e.ToolStartedEvent, self.tool_call)
 
     def publish_progress(self) -> None:
-        values, self._unsent, site = self._unsent or (), None, self.site
         self.publish_start()
-        limits = site.role.agent.limits
-        site.parts.publisher.emit_progress(site.step_index, self.tool_call, values, limits)
+        if self._progress is not None and self._unsent_count:
+            site, unsent = self.site, self._progress.latest(self._unsent_count)
+            self._unsent_count, limits = 0, site.role.agent.limits
+            site.parts.publisher.emit_progress(site.step_index, self.tool_call, unsent, limits)
 
     def publish_end(self, entry: j.CallEnded | j.CallWaits | None) -> None:
         site = self.site
@@ -423,22 +424,20 @@ class Call:
     def _keep_progress(self, value: Any) -> None:
         if self._closed:
             return
-        size = size_of_json(value)
-        self._remember_progress(self.site.now(), value, size)
+        self._remember_progress(self.site.now(), value)
         self._progress_count += 1
-        if self._send is not None and self.site.parts.publisher.wants_progress:
-            if self._unsent is None:  # later values join this report until it is collected
-                limits = self.site.role.agent.limits
-                count = max(limits.max_preliminary_results, _LEAST_UNSENT)
-                self._unsent = Recent(count, limits.max_progress_bytes)
-                self._send(Progressed(self))
-            self._unsent.add((value, size), size)
+        if self._unsent_count:  # it joins the report that is waiting to be collected
+            self._unsent_count += 1
+        elif self._send is not None and self.site.parts.publisher.wants_progress:
+            self._unsent_count = 1
+            self._send(Progressed(self))
 
-    def _remember_progress(self, at: float, value: Any, size: int) -> None:
+    def _remember_progress(self, at: float, value: Any) -> None:
         if self._progress is None:
             limits = self.site.role.agent.limits
-            self._progress = Recent(limits.max_preliminary_results, limits.max_progress_bytes)
-        self._progress.add((at, value), size)
+            count = max(limits.max_preliminary_results, _LEAST_UNSENT)
+            self._progress = Recent(count, limits.max_progress_bytes)
+        self._progress.add((at, value), size_of_json(value))
 
     # For a run that the tool makes itself, with `agent.run`
 

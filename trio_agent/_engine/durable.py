@@ -33,7 +33,6 @@ from .handoff import Handoff
 from .nested import NestedCalls
 from .parts import RunParts, Site
 from .plan import SubAgentBody, can_enter_again, plan
-from .progress import size_of_json
 from .settings import StepSettings
 from .turn import run_turn
 
@@ -90,7 +89,7 @@ class DurableCall(Call):
         replays = not isinstance(tool.execute, SubAgentBody)
         self._progress_to_skip = self._before.progress_count if replays else 0
         for at, value in record.ended.progress if record.ended else record.progress:
-            self._remember_progress(at, value, size_of_json(value))
+            self._remember_progress(at, value)
         self._entered_at = 0.0
         self._has_left = False  # the tool's body, though middleware and `defer` may still run
         self._is_pausing = False
@@ -161,7 +160,7 @@ class DurableCall(Call):
         self._write_advance()
         if isinstance(entry, j.CallWaits):
             count = self._progress_count - self._before.progress_count
-            new = tuple(self._progress or ())[-count:] if count else ()
+            new = self.seen.progress[-count:] if count else ()
             return attrs.evolve(conclusion, entry=replace(entry, worked=worked, progress=new))
 
         if isinstance(conclusion.interruption, KeyboardInterrupt | SystemExit):

@@ -1,7 +1,8 @@
 """A bounded list of a call's latest progress."""
 
+import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from .._core.jsontext import encode
@@ -12,31 +13,30 @@ T = TypeVar("T")
 class Recent(Generic[T]):
     """The latest items that fit both a count and a size. The very latest always stays."""
 
-    __slots__ = ("_items", "_max_bytes", "_max_count", "_size", "_sizes")
+    __slots__ = ("_items", "_max_bytes", "_max_count", "_on_drop", "_size")
 
-    def __init__(self, max_count: int, max_bytes: int) -> None:
+    def __init__(
+        self, max_count: int, max_bytes: int, on_drop: Callable[[T], None] | None = None
+    ) -> None:
         self._max_count = max_count
         self._max_bytes = max_bytes
-        self._items: deque[T] = deque()
-        self._sizes: deque[int] = deque()
+        self._on_drop = on_drop
+        self._items: deque[tuple[T, int]] = deque()
         self._size = 0
 
-    def __iter__(self) -> Iterator[T]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def add(self, item: T, size: int) -> list[T]:
-        """Add `item`, and return the old items that had to go."""
-        items, dropped = self._items, []
+    def add(self, item: T, size: int) -> None:
+        items = self._items
         self._size += size
         while items and (len(items) >= self._max_count or self._size > self._max_bytes):
-            dropped.append(items.popleft())
-            self._size -= self._sizes.popleft()
-        items.append(item)
-        self._sizes.append(size)
-        return dropped
+            dropped, freed = items.popleft()
+            self._size -= freed
+            if self._on_drop is not None:
+                self._on_drop(dropped)
+        items.append((item, size))
+
+    def latest(self, count: int) -> list[tuple[T, int]]:
+        """Up to `count` items, each with its size, oldest first."""
+        return list(itertools.islice(reversed(self._items), count))[::-1]
 
 
 def size_of_json(value: Any) -> int:

@@ -89,21 +89,23 @@ class Publisher:
             self.listener.deliver(event)
 
     def emit_progress(
-        self, index: int, call: ToolCall, values: Iterable[tuple[Any, int]], limits: Limits
+        self,
+        index: int,
+        call: ToolCall,
+        values: Iterable[tuple[tuple[float, Any], int]],
+        limits: Limits,
     ) -> None:
-        """Publish `values`, each with its size. Old progress is dropped, even if unread."""
-        if (recent := self._progress.get(call.id)) is None:
-            recent = Recent(limits.max_preliminary_results, limits.max_progress_bytes)
-            self._progress[call.id] = recent
+        """Publish `values`, each with its time and size. Old ones are dropped, even if unread."""
+        if (held := self._progress.get(call.id)) is None:
+            drop = functools.partial(_drop, self.feed, self.listener)
+            held = Recent(limits.max_preliminary_results, limits.max_progress_bytes, drop)
+            self._progress[call.id] = held
         feed, listener = self.feed, self.listener
-        for value, size in values:
+        for (_at, value), size in values:
             if self._on_progress is not None:
                 self._on_progress(value)
-            for seq, position in recent.add((self._seq, feed.end if feed else 0), size):
-                if feed is not None:
-                    del feed.events[position]
-                if listener is not None:
-                    listener.drop(seq)
+            if feed is not None or (listener is not None and listener.busy):
+                held.add((self._seq, feed.end if feed else 0), size)
             self.emit(e.ToolPreliminaryResultEvent, index, call.id, call.name, value)
 
     def emit_items(self, ended: Run[Any] | None = None) -> None:
@@ -114,6 +116,14 @@ class Publisher:
             self.emit(e.ItemEvent, index, item)
         if ended is not None and self._record.ended is not None and self._record.ended.answered:
             self.emit(e.ItemEvent, len(self._record.steps) - 1, OutputItem(ended.output))
+
+
+def _drop(feed: Feed | None, listener: Listener | None, place: tuple[int, int]) -> None:
+    seq, position = place
+    if feed is not None:
+        del feed.events[position]
+    if listener is not None:
+        listener.drop(seq)
 
 
 class _NewItems:

@@ -11,6 +11,7 @@ Streamed text goes the other way, through `_Deltas`, which holds it back until i
 """
 
 import functools
+import operator
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol, cast
 
@@ -46,6 +47,7 @@ from .._core.requests import stored_messages, stored_settings
 from .._schema.schema import Invalid
 from .._schema.values import to_json
 from .._tools.callbacks import invoke
+from .._tools.checks import check_type
 from .._tools.context import as_json
 from .hooks import HistoryHook, HistoryView, ModelMiddleware
 from .inbox import Inbox, apply_guardrails
@@ -421,7 +423,13 @@ def _as_model_error(error: BaseException) -> BaseException:
 
 # Checking what a client returns
 
-_read_names = msgspec.json.Decoder(tuple[Usage, list[str | None]]).decode
+_numbers_of = operator.attrgetter(*attrs.fields_dict(Usage))
+_names_of = operator.attrgetter(
+    "finish_reason", "model", "provider", "request_id", "native_response_id"
+)
+_read_numbers_and_names = msgspec.json.Decoder(
+    tuple[tuple[int, int, int, float | None, int, int], list[str | None]]
+).decode
 _read_extras = msgspec.json.Decoder(
     tuple[dict[str, Any] | None, Native | None, tuple[HostedCall, ...], tuple[Citation, ...]]
 ).decode
@@ -432,14 +440,8 @@ def _checked(r: ModelResponse) -> ModelResponse:
     if not isinstance(r, ModelResponse):
         raise ModelError(f"the model client returned {type(r).__name__}, not ModelResponse")
     try:
-        _read_names(
-            encode(
-                (
-                    r.usage,
-                    [r.finish_reason, r.model, r.provider, r.request_id, r.native_response_id],
-                )
-            )
-        )
+        check_type("usage", r.usage, Usage, "a Usage")
+        _read_numbers_and_names(encode((_numbers_of(r.usage), _names_of(r))))
     except (msgspec.ValidationError, TypeError, UnicodeError) as error:
         raise ModelError(
             f"a ModelResponse needs a Usage of numbers, and valid text for its names: {error}"
