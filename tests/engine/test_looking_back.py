@@ -67,6 +67,18 @@ async def test_each_step_shows_exactly_what_the_model_was_sent(options):
     assert "a secret" not in run.to_json(requests=True)
 
 
+async def test_changing_a_request_that_a_client_was_given_does_not_change_the_run():
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
+    tools = [define_tool(id="t", execute=lambda input: 1, parameters=schema)]
+    agent = create_agent(id="a", tools=tools, output_schema=schema)
+    run = await agent.run("go", client=(client := ScriptedClient('{"n": 1}')))
+    before = run.to_json(requests=True)
+    client.requests[0].tools[0].parameters["properties"].clear()
+    client.requests[0].output_schema["properties"].clear()
+    assert run.to_json(requests=True) == before
+    assert '"n":{"type":"integer"}' in before
+
+
 async def test_requests_are_left_out_of_json_unless_asked_for_and_can_be_turned_off(clock):
     trip = Trip(CHARGE, instructions="the house rules", store=MemoryStore())
     run = await trip.start()

@@ -184,13 +184,14 @@ class Call:
         timeout, limiter = tool.timeout, tool.limiter
         if callable(timeout):
             timeout = await invoke(callbacks["timeout"], self.input, ToolContext(self))
+            if timeout is not None:
+                check_seconds("the result of timeout", timeout, zero=True)
         if timeout is not None:
-            self.seen.timeout = check_seconds("the result of timeout", timeout, zero=True)
-            self.timeout = max(self.seen.timeout - self.record.worked, 0)
+            self.seen.timeout, self.timeout = timeout, max(timeout - self.record.worked, 0)
         if callable(limiter):
             limiter = await invoke(callbacks["limiter"], self.input, ToolContext(self))
             check_type("the result of limiter", limiter, trio.CapacityLimiter | None, "a limiter")
-        if isinstance(limiter, trio.CapacityLimiter):
+        if limiter is not None:
             if limiter in _HELD.get():
                 raise RuntimeError("an enclosing call holds this limiter, so it could deadlock")
             await take_token(limiter, self)

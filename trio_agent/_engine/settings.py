@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import attrs
 
+from .._core.copies import copy_json
 from .._core.jsontext import valid_text
 from .._core.messages import Message
 from .._core.model import ModelRequest
@@ -31,7 +32,10 @@ class Settings:
     @functools.cached_property
     def stored(self) -> dict[str, Any]:
         """`request` as a journal keeps it. Most agents have one `Settings` for all their runs."""
-        return stored_settings(ModelRequest(**self.request))
+        # A client can change what it is given, so the journal shares no list or dict with that.
+        stored = copy_json(stored_settings(ModelRequest(**{**self.request, "tools": ()})))
+        tools = [[t.id, t.description, t.compiled.parameters] for t in self.tools.values()]
+        return {**stored, "tools": tools}
 
 
 class SettingsRecipe:

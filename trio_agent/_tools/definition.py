@@ -9,6 +9,7 @@ import attrs
 import trio
 
 from .._core.attachments import File, Image
+from .._core.copies import copy_json
 from .._core.errors import SchemaValidationError, Target
 from .._core.jsontext import valid_text
 from .._schema.compile import compile_schema
@@ -65,6 +66,7 @@ class CompiledTool:
     """A tool's options in the form that the engine uses. Each check raises `Invalid`."""
 
     id: str
+    parameters: Mapping[str, Any]  # never handed out, since journals and validators share it
     body: Body | None  # None if the application does the work
     in_thread: bool
     callbacks: Mapping[str, Callable[[Any, Any], Any]]  # the options that are functions
@@ -170,12 +172,12 @@ class Tool(Generic[Deps_contra]):
         try:
             self._check_options()
             parameters, input_checks = _compile_input(given, self.input_schema)
-            compiled = self._compile(input_checks)
+            compiled = self._compile(parameters, input_checks)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"tool {self.id!r}: {error}") from error.__cause__
         object.__setattr__(self, "description", valid_text(self.description))
-        object.__setattr__(self, "parameters", parameters)
+        object.__setattr__(self, "parameters", parameters := copy_json(parameters))
         object.__setattr__(self, "_derived_parameters", parameters if given is None else None)
         object.__setattr__(self, "compiled", compiled)
 
@@ -223,7 +225,9 @@ class Tool(Generic[Deps_contra]):
         if self.isolation not in (None, "process"):
             raise ValueError(f"isolation must be 'process' or None, not {self.isolation!r}")
 
-    def _compile(self, input_checks: tuple[Callable[[Any], Any], ...]) -> CompiledTool:
+    def _compile(
+        self, parameters: Mapping[str, Any], input_checks: tuple[Callable[[Any], Any], ...]
+    ) -> CompiledTool:
         body = self._compile_body()
         if self.isolation and (body is None or body.is_async):
             raise TypeError("isolation='process' needs a plain function as execute")
@@ -238,6 +242,7 @@ class Tool(Generic[Deps_contra]):
         }
         return CompiledTool(
             self.id,
+            parameters,
             body,
             in_thread=body is not None and not body.is_async and not self.isolation,
             callbacks=callbacks,
