@@ -80,7 +80,7 @@ class ToolDefinition:
     """The JSON Schema of its arguments."""
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)  # quicker to make, and no request is kept for long
 class ModelRequest:
     """One request to a model. A `None` leaves the choice to the client or the provider."""
 

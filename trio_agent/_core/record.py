@@ -112,8 +112,8 @@ class Record:
 
     __slots__ = (
         "active_agent_id", "began", "call_ids", "elapsed", "ended", "forked_from", "handoff",
-        "inherited", "journal", "latest_start", "lead_up", "messages", "notes", "orphanings",
-        "queued", "released", "spent", "state", "step_views", "steps", "unpriced",
+        "inherited", "input_index", "journal", "latest_start", "lead_up", "messages", "notes",
+        "orphanings", "queued", "released", "spent", "state", "step_views", "steps", "unpriced",
     )  # fmt: skip
 
     def __init__(
@@ -125,6 +125,7 @@ class Record:
         self.inherited = inherited  # from the earlier runs of a stored conversation
         self.journal: list[j.Entry] = [began]
         self.messages = [*inherited, *began.history]
+        self.input_index = len(self.messages)  # where this run's own messages begin
         unsearched = self.messages if call_ids is None else began.history
         self.call_ids = set(call_ids or ())
         self.call_ids.update([call.id for message in unsearched for call in message.tool_calls])
@@ -206,11 +207,6 @@ class Record:
         if self.queued or len(self.messages) > step.position + 1:
             return "ask"
         return "answer"
-
-    @property
-    def input_index(self) -> int:
-        """Where this run's own messages begin in `messages`."""
-        return len(self.inherited) + len(self.began.history)
 
     @property
     def has_input(self) -> bool:

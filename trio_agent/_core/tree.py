@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from . import journal as j
 from .history import INTERRUPTED, NOT_RUN, REVIEW_ID
+from .internal import internal
 from .jsontext import shorten
 from .messages import Message
 from .record import UNDO, WAIT_FOR, CallRecord, Record, StepRecord
@@ -44,7 +45,7 @@ class Address:
 ROOT = Address()
 
 
-@attrs.frozen
+@internal
 class OpenCall:
     call: CallRecord
     address: Address
@@ -54,7 +55,7 @@ class OpenCall:
         return self.address.prefix + self.call.call.id
 
 
-@attrs.frozen
+@internal
 class HeldStep:
     """A step whose reply waits for a person's review."""
 

@@ -3,11 +3,10 @@
 import re
 from typing import Any
 
-import attrs
-
 from .._core import journal as j
 from .._core.copies import copy_json
 from .._core.errors import SchemaValidationError, ToolError, describe
+from .._core.internal import internal
 from .._core.jsontext import loads, valid_text
 from .._core.model import CUT_SHORT
 from .._core.record import Record
@@ -23,7 +22,7 @@ from .parts import Role, RunParts
 _FENCED = re.compile(r"```(?:json)?[ \t]*\r?\n(.*)```", re.DOTALL | re.IGNORECASE)
 
 
-@attrs.frozen
+@internal
 class Answer:
     """The typed output of a reply, or else the mistake to tell the model about."""
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import attrs
 import trio
 
 from .._core.errors import ModelError, SchemaValidationError
 from .._core.history import with_unique_ids
+from .._core.internal import internal
 from .._core.jsontext import deeper_than, dumps, loads, same_json, shorten, valid_json_text
 from .._core.messages import ToolCall
 from .._core.model import ModelResponse
@@ -20,7 +20,7 @@ from .options import Limits, Options
 _CHECKED_AT_ONCE = 16  # a tool's first check also compiles its schema, which takes milliseconds
 
 
-@attrs.frozen
+@internal
 class CheckedCall:
     """A call as the history will carry it. It has either an `input` or a `mistake`."""
 
@@ -31,21 +31,23 @@ class CheckedCall:
 
 async def check_calls(
     response: ModelResponse, tools: Mapping[str, Tool], agent: Options, taken_ids: set[str]
-) -> list[CheckedCall]:
-    """Check each call of a reply. Raises `ModelError` if there are too many."""
+) -> dict[str, CheckedCall]:
+    """Each call of a reply, checked, by its id. Raises `ModelError` if there are too many."""
     count, limit = len(response.tool_calls), agent.limits.max_calls_per_turn
     if count > limit:
         raise ModelError(
             f"the model made {count:,} calls in one turn, and "
             f"Limits.max_calls_per_turn is {limit:,}"
         )
-    checked: list[CheckedCall] = []
+    checked: dict[str, CheckedCall] = {}
     cut_off = response.finish_reason in ("length", "incomplete")
     for call in with_unique_ids(response.tool_calls, taken_ids):
         if count > _CHECKED_AT_ONCE and not len(checked) % _CHECKED_AT_ONCE:
             await trio.lowlevel.cancel_shielded_checkpoint()  # a cancellation would lose the reply
         tool, repair = tools.get(call.name), agent.repair_arguments
-        checked.append(check_call(call, tool, agent.limits, tools, repair=repair, cut_off=cut_off))
+        checked[call.id] = check_call(
+            call, tool, agent.limits, tools, repair=repair, cut_off=cut_off
+        )
     return checked
 
 

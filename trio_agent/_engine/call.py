@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from .._core import events as e, journal as j
 from .._core.errors import AgentError, ToolCancelled, describe, logger, ungroup
+from .._core.internal import internal
 from .._core.model import Usage
 from .._core.record import CallRecord
 from .._core.steps import ToolResult, latest_results
@@ -454,7 +455,7 @@ class Call:
             token.run_sync_soon(self.add_usage, usage)
 
 
-@attrs.frozen
+@internal
 class Started:
     call: Call
 
@@ -462,7 +463,7 @@ class Started:
         self.call.publish_start()
 
 
-@attrs.frozen
+@internal
 class Progressed:
     call: Call
 
@@ -470,7 +471,7 @@ class Progressed:
         self.call.publish_progress()
 
 
-@attrs.frozen
+@internal
 class Ended:
     call: Call
     conclusion: Conclusion

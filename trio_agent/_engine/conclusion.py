@@ -33,6 +33,7 @@ from .._core.errors import (
     logger,
     ungroup,
 )
+from .._core.internal import internal
 from .._core.jsontext import dumps, shorten, valid_text
 from .._core.messages import ToolCall
 from .._schema.schema import Invalid
@@ -89,7 +90,7 @@ class Observations:
             self.interruption = error
 
 
-@attrs.frozen
+@internal
 class Conclusion:
     entry: j.CallEnded | j.CallWaits | None  # None if there is nothing to journal
     failures: Sequence[AgentError] = ()  # these fail the run

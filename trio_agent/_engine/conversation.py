@@ -4,19 +4,18 @@ import contextlib
 import functools
 from typing import Any
 
-import attrs
-
 from .._core import journal as j
 from .._core.commits import SUPERSEDED
 from .._core.conversations import Conversation, read_conversation
 from .._core.errors import RunConflictError
+from .._core.internal import internal
 from .._core.record import Record
 from .._core.run import PAUSED, status_of
 from .._core.store import Store, end_run, outdated, use_store
 from .._core.tree import owes_undos
 
 
-@attrs.frozen
+@internal
 class Predecessors:
     """The runs of a conversation, as they were read for a run that is to follow them."""
 

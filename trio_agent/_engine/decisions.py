@@ -8,11 +8,10 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import attrs
-
 from .._core import events as e, journal as j, tree
 from .._core.errors import LateDecisionError
 from .._core.history import NOT_RUN, REVIEW_ID
+from .._core.internal import internal
 from .._core.jsontext import dumps, valid_text
 from .._core.messages import Message, ToolCall
 from .._core.record import CallRecord
@@ -49,7 +48,7 @@ _ACCEPTS: dict[str | None, tuple[j.Decision, ...]] = {
 _EXPIRED = "it expired, since nobody decided in time."
 
 
-@attrs.frozen
+@internal
 class Decision:
     kind: j.Decision
     value: Any = None

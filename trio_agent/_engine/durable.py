@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from .._core import journal as j, tree
 from .._core.copies import copy_json
 from .._core.errors import AgentError, ToolError, logger
+from .._core.internal import internal
 from .._core.messages import ToolCall
 from .._core.record import UNDO, CallRecord
 from .._tools.callbacks import is_async
@@ -41,7 +42,7 @@ _SEARCH_SECONDS = 60  # the longest that the application's code may take to show
 Wanted = Callable[[CallRecord], bool]
 
 
-@attrs.frozen
+@internal
 class FoundCall:
     """A call of the tree, with its tool. That is `None` if today's code no longer has it."""
 

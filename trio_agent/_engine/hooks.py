@@ -6,6 +6,7 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 import attrs
 
 from .._core.events import Event
+from .._core.internal import internal
 from .._core.messages import Message, ToolCall
 from .._core.model import ModelClient, ModelRequest, ModelResponse, Sink, Usage
 from .._tools.callbacks import MaybeAwaitable
@@ -186,7 +187,7 @@ Observer = Callable[[Event], None]
 Checks = tuple[Callable[[Any, Any], Any], ...]
 
 
-@attrs.frozen
+@internal
 class Hooks:
     """The policies that are in force for one agent: its own, and those that it inherits."""
 

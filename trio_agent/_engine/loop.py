@@ -24,6 +24,7 @@ from .._core.errors import (
     ungroup,
 )
 from .._core.history import NOT_RUN
+from .._core.internal import internal
 from .._core.model import CUT_SHORT, REFUSED
 from .._core.pauses import view_pause
 from .._core.run import PAUSED, RunStatus
@@ -41,7 +42,7 @@ from .settings import StepSettings
 from .turn import run_turn
 
 
-@attrs.frozen
+@internal
 class Ending:
     status: j.Ending
     reason: str | None = None
@@ -117,10 +118,11 @@ class Loop:
         try:
             site = parts.site(index, role)
             checked = await self._ask(site) if asking else self._given_calls
-            answer = await self._review(role) if record.phase == "review" else None
-            if record.phase == "calls" and checked is not None:
+            step = record.steps[index]
+            answer = await self._review(role) if step.needs_review else None
+            if step.open_count and not step.needs_review and checked is not None:
                 await self._run_calls(site, checked)
-            if record.steps[index].open_count:  # perhaps because a tool saw a cancellation first
+            if step.open_count:  # perhaps because a tool saw a cancellation first
                 await checkpoint_if_cancelled()
             output = await self._take_answer(role, answer) if record.phase == "answer" else UNSET
         except BaseException as error:
@@ -155,7 +157,7 @@ class Loop:
         settings = await self._settings.of_next_step(unchecked)
         parts.state.flush()
         await parts.writer.save()
-        if record.has_input:  # the guardrails finished in the meantime
+        if unchecked and record.has_input:  # the guardrails finished in the meantime
             unchecked = ()
         if not role.agent.eager_tools or role.hooks.reviewers:
             return await self._get_reply(site, Question(role, settings, unchecked))
@@ -174,31 +176,31 @@ class Loop:
     async def _get_reply(self, site: Site, question: Question) -> dict[str, CheckedCall]:
         parts, record, agent = self._parts, self._record, site.role.agent
         reply = await ask(parts, question, self._inbox, self._history_scratch)
-        response, checked = reply.response, []
-        if response.tool_calls:
-            try:
-                checked = await check_calls(
-                    response, question.settings.tools, agent, record.call_ids
-                )
-            except ModelError:
-                parts.writer.write(j.Spent(response.usage))
-                raise
-            if (calls := tuple([each.call for each in checked])) != response.tool_calls:
-                reply = replace(reply, response=attrs.evolve(response, tool_calls=calls))
+        response = reply.response
+        if not response.tool_calls:
+            parts.writer.write(reply)
+            parts.publisher.emit_items()
+            return {}
+        try:
+            checked = await check_calls(response, question.settings.tools, agent, record.call_ids)
+        except ModelError:
+            parts.writer.write(j.Spent(response.usage))
+            raise
+        if (calls := tuple([each.call for each in checked.values()])) != response.tool_calls:
+            reply = replace(reply, response=attrs.evolve(response, tool_calls=calls))
 
         # The reply and the results of its mistaken calls are written with no await between them.
         parts.writer.write(reply)
-        for each in checked:
+        mistakes = []
+        for each in checked.values():
             if each.mistake is not None:
                 site.write(mistake_entry(each, site.now()))
+                mistakes.append(each.mistake)
         if response.finish_reason in REFUSED:
             self._reject_open_calls(f"Not run: the reply ended with {response.finish_reason}.")
         parts.publisher.emit_items()
-        if checked:
-            self._count_repair(
-                [each.mistake for each in checked if each.mistake], agent.max_repairs
-            )
-        return {each.call.id: each for each in checked}
+        self._count_repair(mistakes, agent.max_repairs)
+        return checked
 
     def _count_repair(self, mistakes: Sequence[SchemaValidationError], most: int) -> None:
         """Count a turn with or without mistakes. Too many in a row fail the run."""
@@ -261,11 +263,10 @@ class Loop:
         was_stopped_here = answered and not asked and self._previous_status == "stopped"
         may_stop = pause is None and not was_stopped_here
         reason = await parts.budget.stop_reason() if may_stop else None
-        while True:
+        await parts.publisher.catch_up()
+        while self._inbox.busy or self._inbox.error is not None:
             await self._inbox.wait()
             await parts.publisher.catch_up()
-            if not self._inbox.busy and self._inbox.error is None:
-                break
 
         # Nothing waits from here to the run's `Ended`, so no message can be sent in between.
         phase, reason = record.phase, reason or (self._stop_reason if may_stop else None)

@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 
 from .._core import journal as j
+from .._core.internal import internal
 from .._core.jsontext import valid_text
 from .hooks import chain
 from .options import OPTIONS, Limits, Options, RetryPolicy
@@ -20,7 +21,7 @@ _PLAIN_CLASSES = {cls.__name__: cls for cls in (BuiltInCondition, Limits, RetryP
 _ALTERNATIVES = {"model": "preset", "preset": "model"}  # giving one of these unsets the other
 
 
-@attrs.frozen
+@internal
 class Overridden:
     agent: Options
     saved: dict[str, Any] | None = None

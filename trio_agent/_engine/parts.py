@@ -11,6 +11,7 @@ import attrs
 
 from .._core import journal as j
 from .._core.copies import copy_json
+from .._core.internal import internal
 from .._core.messages import Message, ToolCall
 from .._core.model import ModelClient
 from .._core.record import CallRecord, Record
@@ -25,7 +26,7 @@ from .stop import Budget
 from .writer import InnerWriter, State, Writer
 
 
-@attrs.frozen
+@internal
 class Role:
     """The agent that has the conversation, and the hooks that bind it."""
 
@@ -33,7 +34,7 @@ class Role:
     hooks: Hooks
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@internal(kw_only=True)
 class RunParts:
     agent: Options  # the one that began the run. Its limits and policies hold throughout.
     client: ModelClient
@@ -52,8 +53,11 @@ class RunParts:
     depth: int = 0
     _first_role: Role = attrs.field(init=False)
 
+    @_first_role.default
+    def _bind_first_agent(self) -> Role:
+        return self._bind(self.agent, self.agent.compiled.hooks)
+
     def __attrs_post_init__(self) -> None:
-        object.__setattr__(self, "_first_role", self._bind(self.agent, self.agent.compiled.hooks))
         self.publisher.set_observers(self._first_role.hooks.observers)
 
     def role(self, agent_id: str) -> Role:
@@ -68,7 +72,7 @@ class RunParts:
         return Role(agent, hooks if inherited is None else inherited.for_sub_agent(hooks))
 
     def recipe(self, agent_id: str) -> SettingsRecipe:
-        return find_agent(self.agent, agent_id).compiled.recipe
+        return self.role(agent_id).agent.compiled.recipe
 
     def turn(self, index: int, pending: Sequence[Message] = ()) -> Turn[Any]:
         """The turn of step `index`, as it was before that step's reply."""
@@ -95,7 +99,7 @@ class RunParts:
         return Site(self, role, index, self.writer, "", f"{self.record.began.run_id}:", self.depth)
 
 
-@attrs.frozen(eq=False)
+@internal
 class Site:
     """A place where calls are made: a step, or the inside of a durable call."""
 

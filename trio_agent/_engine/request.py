@@ -31,6 +31,7 @@ from .._core.errors import (
     ungroup,
 )
 from .._core.history import Sendable, sendable, size_of
+from .._core.internal import internal
 from .._core.jsontext import encode, valid_text
 from .._core.messages import Message, Native, ToolCall
 from .._core.model import (
@@ -64,7 +65,7 @@ class CallWatcher(Protocol):
     def discard(self) -> None: ...
 
 
-@attrs.frozen
+@internal
 class Question:
     """What one step asks, and of whom."""
 
@@ -221,7 +222,7 @@ async def _shape(
     return messages
 
 
-@attrs.frozen
+@internal
 class _HistoryHost:
     parts: RunParts
     question: Question
@@ -382,7 +383,7 @@ class _Attempts:
         self._emit(e.ModelFailedEvent, self.count, text)
 
     def _emit(self, kind: type[e.StepEvent], *fields: object) -> None:
-        if not self.is_side_request:
+        if self.parts.publisher.active and not self.is_side_request:
             self.parts.publisher.emit(kind, len(self.parts.record.steps), *fields)
 
 

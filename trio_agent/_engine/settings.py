@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import attrs
 
 from .._core.copies import copy_json
+from .._core.internal import internal
 from .._core.jsontext import valid_text
 from .._core.messages import Message
 from .._core.model import ModelRequest
@@ -22,7 +23,7 @@ from .toolset import Offer, Toolset
 Check = Callable[[str, Any], Any]  # takes an option's name and value, and gives the value to use
 
 
-@attrs.frozen
+@internal
 class Settings:
     request: Mapping[str, Any]  # the fields of the `ModelRequest`, but for its messages
     tools: Mapping[str, Tool]  # by id

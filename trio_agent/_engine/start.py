@@ -24,6 +24,7 @@ from .._core.errors import (
 )
 from .._core.events import CheckpointSavedEvent
 from .._core.history import sendable
+from .._core.internal import internal
 from .._core.jsontext import encode
 from .._core.loading import is_stored_as
 from .._core.messages import Message, Native
@@ -63,7 +64,7 @@ _NEW_RUN = ("state", "history", "run_id", "metadata", "conversation", "keep_stat
 _DECISIONS = ("approvals", "rejections", "edits", "tool_outputs", "reruns", "human_input")
 
 
-@attrs.frozen(kw_only=True)
+@internal(kw_only=True)
 class Environment:
     """The live things that a run works with. None of them is saved."""
 
@@ -243,7 +244,7 @@ async def _claim(runner: Runner) -> None:
 # A continuation
 
 
-@attrs.frozen
+@internal
 class _Located:
     run: Run[Any]
     saved: int = 0  # how many of its entries the store has
