@@ -298,6 +298,26 @@ async def test_listing_and_searching_leave_out_what_git_ignores(workspace, folde
     )
 
 
+@pytest.mark.parametrize(
+    ("glob", "found"),
+    [
+        ("*.{ts,tsx}", ["src/a.ts", "src/ui/lib/b.tsx"]),
+        ("{src,docs}/**/*.{md,ts}", ["docs/c.md", "src/a.ts"]),
+        ("src/*", ["src/a.ts"]),
+        ("./src/**", ["src/a.ts", "src/ui/lib/b.tsx"]),
+        ("src/**/lib/**/*.tsx", ["src/ui/lib/b.tsx"]),
+    ],
+)
+async def test_a_glob_means_what_it_does_in_a_shell(workspace, glob, found):
+    for path in ("src/a.ts", "src/ui/lib/b.tsx", "docs/c.md"):
+        await use(workspace, "write_file", path=path, content="")
+    assert (await use(workspace, "list_files", glob=glob)).splitlines() == found
+
+
+async def test_a_glob_with_too_many_choices_is_refused(workspace):
+    assert "over 100 choices" in await use(workspace, "list_files", glob="{a,b}" * 50)
+
+
 async def test_a_search_is_bounded_whatever_the_pattern(workspace, folder):
     (folder / "a.txt").write_text(("a" * 500 + "!\n") * 300)
     assert await use(workspace, "search_files", pattern="^(a+)+$") == "No lines match."

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import attrs
@@ -21,6 +21,8 @@ except ImportError:
 _MAX_FILES = 1000
 _MAX_MATCHES = 200
 _MAX_LINE_CHARS = 300
+_MAX_CHOICES = 100  # that the braces of one glob may stand for
+_BRACES = re.compile(r"\{([^{},]*(?:,[^{},]*)+)\}")
 
 
 @attrs.frozen
@@ -88,7 +90,7 @@ class Search:
         above = [each for parent in reversed(start.parents) for each in self._ignore_file(parent)]
         if _is_ignored(start, True, above):  # asking for an ignored folder by name shows it
             above = []
-        queue = [(start, above)]
+        queue, fits = [(start, above)], _compile_glob(glob)
         for parent, ignore_files in queue:
             ignore_files = [*ignore_files, *self._ignore_file(parent)]
             try:
@@ -104,7 +106,7 @@ class Search:
                     continue
                 if is_folder:
                     queue.append((place, ignore_files))
-                elif _fits(place.relative_to(start), glob) or _fits(place, glob):
+                elif fits(place.parts) or fits(place.parts[len(start.parts) :]):
                     yield place
 
     def _ignore_file(self, parent: Path) -> list[_IgnoreFile]:
@@ -127,17 +129,37 @@ def _is_rule(line: str) -> bool:
 
 def _is_ignored(place: Path, is_folder: bool, ignore_files: list[_IgnoreFile]) -> bool:
     for each in reversed(ignore_files):  # the nearest file that has a rule for it decides
-        name = str(place.relative_to(each.folder)) + "/" * is_folder
+        name = "/".join(place.parts[len(each.folder.parts) :]) + "/" * is_folder
         if (verdict := each.rules.check_file(name).include) is not None:
             return verdict
     return False
 
 
-def _fits(place: Path, glob: str) -> bool:
-    if "/" not in glob:
-        return fnmatch.fnmatchcase(place.name, glob or "*")
-    glob = glob.removeprefix("./")  # `**/` may also stand for no folder at all
-    return any(fnmatch.fnmatchcase(str(place), each) for each in (glob, glob.replace("**/", "")))
+def _compile_glob(glob: str) -> Callable[[Sequence[str]], bool]:
+    """A test for the parts of a path. A glob with no slash is for a file's name, at any depth."""
+    choices = [glob or "*"]
+    while any(map(_BRACES.search, choices)):
+        choices = [expanded for each in choices for expanded in _expand_braces(each)]
+        if len(choices) > _MAX_CHOICES:
+            raise ToolError(f"The braces of the glob make over {_MAX_CHOICES} choices.")
+    patterns = [Path(each if "/" in each else f"**/{each}").parts for each in choices]
+    return lambda parts: any(_fits(parts, pattern) for pattern in patterns)
+
+
+def _expand_braces(glob: str) -> list[str]:
+    if (found := _BRACES.search(glob)) is None:
+        return [glob]
+    return [glob[: found.start()] + each + glob[found.end() :] for each in found[1].split(",")]
+
+
+def _fits(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    used: Sequence[int] = [0]  # how many of `parts` the pattern so far can have matched
+    for name in pattern:
+        if name == "**" and used:
+            used = range(used[0], len(parts) + 1)
+        else:
+            used = [n + 1 for n in used if n < len(parts) and fnmatch.fnmatchcase(parts[n], name)]
+    return len(parts) in used
 
 
 def _compile(pattern: str) -> Callable[[str], bool]:
