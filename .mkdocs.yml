@@ -57,4 +57,4 @@ plugins:
             extensions: [griffe_public_redundant_aliases]
             show_signature_annotations: true
             inherited_members: true
-            filters: ["!^_"]
+            filters: ["!^_", "!^compiled$"]

@@ -45,7 +45,8 @@ def _same(old: Any, new: Any) -> bool:
 def _edits(old: Any, new: Any, path: list[str | int]) -> Iterator[Edit]:
     if _same(old, new):
         return
-    kind = type(new) if type(old) is type(new) and len(encode(new)) > _SMALL else None
+    # The whole value is not measured, since that would encode all that has not changed.
+    kind = type(new) if type(old) is type(new) and (not path or len(encode(new)) > _SMALL) else None
     if kind is dict and _keeps_order(old, new):
         yield from (("delete", [*path, key], None) for key in old if key not in new)
         for key, value in new.items():

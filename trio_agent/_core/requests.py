@@ -31,11 +31,10 @@ _LOOK_BACK = 64  # how many messages in a row a hook may drop before the rest ar
 
 
 def stored_settings(request: ModelRequest) -> dict[str, Any]:
-    """The stored form of `request`, but for its messages."""
+    """The stored form of `request`, but for its tools and messages."""
     stored = {name: value for name in _SETTINGS if (value := getattr(request, name)) is not None}
     if request.stop:
         stored["stop"] = list(request.stop)
-    stored["tools"] = [[tool.id, tool.description, tool.parameters] for tool in request.tools]
     return stored
 
 

@@ -47,7 +47,7 @@ class _EveryRunOptions(AgentOptions[Deps], total=False):
     on_event: OnEvent | None
     """A plain or async function that gets each event."""
     on_cancel: OnCancel
-    """What a cancellation of the code around the run means."""
+    """What a cancellation of the code around the run means. The default is `"end"`."""
     stop_between_steps: str | None
     """For a scheduler that runs one step at a time: stop with this reason where the run would ask
     the model again. Steps that correct a mistake stay together. This is not saved."""
@@ -99,7 +99,8 @@ class Agent(Options[Deps_contra], Generic[Output_co, Deps_contra]):
     """Instructions, tools and limits. Make one with `create_agent`.
 
     It is frozen, and safe to share between concurrent runs. Its options can be read as
-    attributes, and `attrs.evolve` gives a changed copy.
+    attributes, and `attrs.evolve` gives a changed copy. An option whose type is `PerTurn` takes
+    a value, or a function of the `Turn` that returns one.
 
     Its type is `Agent[Output, Deps]`. With `Agent[Output]`, `deps` is not checked.
     """

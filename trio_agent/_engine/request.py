@@ -13,7 +13,7 @@ Streamed text goes the other way, through `_Deltas`, which holds it back until i
 import functools
 import operator
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import attrs
 import msgspec
@@ -301,7 +301,7 @@ class _Attempts:
         return j.Replied(response, self.requested_at, now, self.count, needs_review, request)
 
     def stored_request(self) -> dict[str, Any] | None:
-        hooks, sent = self.question.role.hooks, self._sent
+        hooks, settings, sent = self.question.role.hooks, self.question.settings, self._sent
         if sent is None or not hooks.record_requests:
             return None
         try:
@@ -309,9 +309,13 @@ class _Attempts:
                 sent.messages, self.conversation, self.parts.record.input_index
             )
             if hooks.model_middleware or self.is_side_request:  # which may have put anything in it
-                return cast(dict[str, Any], to_json(stored_settings(sent) | {"messages": messages}))
+                tools = settings.stored_tools
+                if sent.tools is not settings.request["tools"]:
+                    tools = to_json([[t.id, t.description, t.parameters] for t in sent.tools])
+                stored = to_json(stored_settings(sent))
+                return {**stored, "tools": tools, "messages": to_json(messages)}
             fallback = {"model": sent.model} if sent.model is not None else {}
-            return {**self.question.settings.stored, **fallback, "messages": messages}
+            return {**settings.stored, **fallback, "messages": messages}
         except (Invalid, TypeError, AttributeError, UnicodeError):
             return None
 

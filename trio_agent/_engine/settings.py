@@ -29,14 +29,14 @@ class Settings:
     tools: Mapping[str, Tool]  # by id
     handoffs: Mapping[str, Handoff]  # by the id of their tool
     fallback_models: Sequence[str]
+    stored_tools: list[Any]  # the tools, as a journal keeps them
 
     @functools.cached_property
     def stored(self) -> dict[str, Any]:
         """`request` as a journal keeps it. Most agents have one `Settings` for all their runs."""
         # A client can change what it is given, so the journal shares no list or dict with that.
-        stored = copy_json(stored_settings(ModelRequest(**{**self.request, "tools": ()})))
-        tools = [[t.id, t.description, t.compiled.parameters] for t in self.tools.values()]
-        return {**stored, "tools": tools}
+        stored: dict[str, Any] = copy_json(stored_settings(ModelRequest(**self.request)))
+        return stored | {"tools": self.stored_tools}
 
 
 class SettingsRecipe:
@@ -66,7 +66,9 @@ class SettingsRecipe:
         )
         self.constant = None if varies else settings
 
-    async def resolve(self, turn: Turn[Any], overrides: Mapping[str, Any]) -> Settings:
+    async def resolve(
+        self, turn: Turn[Any], overrides: Mapping[str, Any], previous: Settings | None
+    ) -> Settings:
         """The settings for `turn`. `overrides` come from tools' `next_turn_params`."""
         computed = {name: await invoke(fn, turn) for name, fn in self._functions.items()}
         values = self._values | {
@@ -76,7 +78,10 @@ class SettingsRecipe:
         tools: list[Tool] = []
         instructions = [values["instructions"]]
         for each in values["tools"]:
-            offer = Offer([each]) if isinstance(each, Tool) else await _ask_for_offer(each, turn)
+            if isinstance(each, Tool):
+                tools.append(each)
+                continue
+            offer = await _ask_for_offer(each, turn)
             tools += offer.tools
             instructions.append(offer.instructions and valid_text(offer.instructions))
             if offer.loaded_tools is not None:
@@ -84,9 +89,11 @@ class SettingsRecipe:
                 values["loaded_tools"] = values.get("loaded_tools", {}) | loaded
         if any(instructions[1:]):
             values["instructions"] = "\n\n".join(filter(None, instructions))
-        return self._build(values, tools)
+        return self._build(values, tools, previous)
 
-    def _build(self, values: Mapping[str, Any], tools: Sequence[Tool]) -> Settings:
+    def _build(
+        self, values: Mapping[str, Any], tools: Sequence[Tool], previous: Settings | None = None
+    ) -> Settings:
         request = dict(values)
         by_id: dict[str, Tool] = {}
         for tool in (*tools, *(tool for tool, _ in self._handoffs)):
@@ -99,8 +106,14 @@ class SettingsRecipe:
                 raise ValueError(f"active_tools names {unknown[0]!r}, which is not among the tools")
             by_id = {id: tool for id, tool in by_id.items() if id in active or id in handoffs}
         fallback_models = request.pop("models", ())
-        request.update(tools=tuple(by_id.values()), output_schema=self._output_schema)
-        return Settings(request, by_id, handoffs, fallback_models)
+        offered = tuple(by_id.values())
+        if previous is not None and offered == previous.request["tools"]:
+            # Sharing these lets a journal see at a glance that hundreds of tools are unchanged.
+            offered, stored_tools = previous.request["tools"], previous.stored_tools
+        else:
+            stored_tools = [[t.id, t.description, t.compiled.parameters] for t in offered]
+        request.update(tools=offered, output_schema=self._output_schema)
+        return Settings(request, by_id, handoffs, fallback_models, stored_tools)
 
 
 async def _ask_for_offer(toolset: Toolset, turn: Turn[Any]) -> Offer:
@@ -153,7 +166,7 @@ class StepSettings:
         if (settings := recipe.constant) is None or steered:
             turn = self._run.turn(index, pending)
             overrides = await self._next_turn_params(turn) if steered else {}
-            settings = await recipe.resolve(turn, overrides)
+            settings = await recipe.resolve(turn, overrides, self._latest)
         self._latest, self._latest_index = settings, index
         return settings
 

@@ -261,8 +261,7 @@ def _as_lines(request: ModelRequest) -> list[str]:
     """Everything that the model is sent, in a form for comparing and for reading."""
     lines = []
     for name, value in stored_settings(request).items():
-        if name != "tools":
-            lines += _field(name, value)
+        lines += _field(name, value)
     for tool in request.tools:
         lines += _field(f"tool {tool.id}", tool.description)
         lines += _field(f"tool {tool.id} parameters", tool.parameters)
