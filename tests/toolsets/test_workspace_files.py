@@ -174,6 +174,31 @@ async def test_a_write_that_fails_leaves_the_old_file_and_no_draft(workspace, fo
     assert [(p.name, p.read_text()) for p in folder.iterdir()] == [("a.txt", "one\ntwo\nthree\n")]
 
 
+KILLED_WRITE = """
+import os, pathlib, sys
+from trio_agent.toolsets._folder import Folder
+setattr(os, sys.argv[2], lambda *_, **__: os.kill(os.getpid(), 9))
+Folder.at(sys.argv[1]).write(pathlib.Path("a.txt"), b"new")
+"""
+
+
+async def test_a_killed_write_leaves_no_draft_or_one_that_its_rerun_removes(workspace, folder):
+    async def files_after_a_kill_in(function):
+        command = [sys.executable, "-c", KILLED_WRITE, folder, function]
+        assert (await trio.run_process(command, check=False)).returncode == -signal.SIGKILL
+        return len(os.listdir(folder))
+
+    assert [await files_after_a_kill_in(each) for each in ("fsync", "replace")] == [1, 2]
+    await use(workspace, "write_file", path="a.txt", content="new")
+    assert [(p.name, p.read_text()) for p in folder.iterdir()] == [("a.txt", "new")]
+
+
+async def test_a_system_with_no_unnamed_files_can_still_write(workspace, folder, monkeypatch):
+    monkeypatch.delattr(os, "O_TMPFILE")
+    await use(workspace, "write_file", path="a.txt", content="new")
+    assert [(p.name, p.read_text()) for p in folder.iterdir()] == [("a.txt", "new")]
+
+
 async def test_a_file_is_whole_while_it_is_written_and_after_sigkill(folder):
     program = """
 import itertools, pathlib, sys

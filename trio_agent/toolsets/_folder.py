@@ -9,11 +9,12 @@ Everything here blocks, and is meant for a thread.
 
 import contextlib
 import errno
+import hashlib
 import os
-import secrets
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import attrs
 
@@ -82,13 +83,15 @@ class Folder:
                 _check_is_regular(path, old)
                 if not os.access(path.name, os.W_OK, dir_fd=parent):  # a rename would not ask
                     raise ToolError(f"{path} is read-only.")
-            draft = f".trio-agent-{secrets.token_hex(8)}.tmp"
+            # The name is not random, so a write that runs again after a crash replaces its draft.
+            digest = hashlib.sha256(os.fsencode(path.name) + data).hexdigest()
+            draft = f".trio-agent-{digest[:16]}.tmp"
+            _remove(parent, draft)
             try:
                 _write_draft(parent, draft, data, old)
                 os.replace(draft, path.name, src_dir_fd=parent, dst_dir_fd=parent)
             finally:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(draft, dir_fd=parent)
+                _remove(parent, draft)
 
     def entries(self, path: Path) -> list[tuple[str, bool]]:
         """The names in a folder, sorted, and whether each is a folder. A link is not one."""
@@ -117,15 +120,31 @@ class Folder:
 
 
 def _write_draft(parent: int, name: str, data: bytes, old: os.stat_result | None) -> None:
-    flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if old is None else 0o600
-    with open(os.open(name, flags, mode, dir_fd=parent), "wb") as file:
-        file.write(data)
-        file.flush()
-        if old is not None:
-            with contextlib.suppress(OSError):  # only root can give a file away
-                os.fchown(file.fileno(), old.st_uid, old.st_gid)
-            os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
-        os.fsync(file.fileno())
+    """Where the system allows, the draft has no name until it is whole, so a kill leaves none."""
+    mode = 0o666 if old is None else 0o600
+    try:
+        with open(os.open(".", os.O_WRONLY | os.O_TMPFILE, mode, dir_fd=parent), "wb") as file:
+            _fill(file, data, old)
+            os.link(f"/proc/self/fd/{file.fileno()}", name, dst_dir_fd=parent)
+    except (AttributeError, OSError):  # only Linux has such files, and not on every file system
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        with open(os.open(name, flags, mode, dir_fd=parent), "wb") as file:
+            _fill(file, data, old)
+
+
+def _fill(file: BinaryIO, data: bytes, old: os.stat_result | None) -> None:
+    file.write(data)
+    file.flush()
+    if old is not None:
+        with contextlib.suppress(OSError):  # only root can give a file away
+            os.fchown(file.fileno(), old.st_uid, old.st_gid)
+        os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
+    os.fsync(file.fileno())
+
+
+def _remove(parent: int, name: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=parent)
 
 
 def _check_is_regular(path: Path, status: os.stat_result) -> None:
