@@ -7,9 +7,10 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NewType
 
 import attrs
+import pydantic
 import pytest
 import trio
 
@@ -17,7 +18,7 @@ from tests.tools.test_process import alive
 from trio_agent import Image, Offer, Run, ToolCall, ToolError, create_agent, define_tool, tool
 from trio_agent.stores import open_store
 from trio_agent.testing import ScriptedClient
-from trio_agent.toolsets import code_mode
+from trio_agent.toolsets import code_mode, result_schema
 
 
 @tool
@@ -351,6 +352,40 @@ async def test_the_model_sees_typed_stubs():
     assert "flight: Such as 'BA1'." in stubs
     assert "kind: NotRequired[Literal['aisle', 'window'" in stubs
     ast.parse(stubs)
+
+
+async def test_a_stub_shows_a_pydantic_result_as_the_script_gets_it():
+    class Fare(pydantic.BaseModel):
+        net_cents: int = pydantic.Field(serialization_alias="net")
+
+        @pydantic.computed_field
+        def gross(self) -> int:
+            return 2 * self.net_cents
+
+    @tool
+    async def fare() -> Fare:
+        return Fare(net_cents=1)
+
+    assert json.loads((await result_of("await fare()", [fare])).text) == {"net": 1, "gross": 2}
+    [run_code] = code_mode([fare]).tools_for([fare])
+    assert "(TypedDict):\n    net: int\n    gross: int\n" in run_code.description
+
+
+@pytest.mark.parametrize(
+    ("hint", "options", "expected"),
+    [
+        (NewType("Id", int), {}, {"type": "integer"}),
+        (int, {"output_schema": str}, {"type": "string"}),
+        (int, {"output_schema": {"const": 1}}, {"const": 1}),
+        (int, {"output_schema": lambda value: value}, None),
+        (Any, {}, None),
+        (trio.Path, {}, None),
+    ],
+)
+def test_a_results_schema_comes_from_output_schema_or_else_the_hint(hint, options, expected):
+    async def work() -> hint: ...
+
+    assert result_schema(tool(work, **options)) == expected
 
 
 async def test_a_toolset_inside_may_change_and_keeps_its_instructions():

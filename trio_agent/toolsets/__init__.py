@@ -4,6 +4,9 @@ from ._code.mode import (
     CodeMode as CodeMode,
     code_mode as code_mode,
 )
+from ._results import (
+    result_schema as result_schema,
+)
 from ._search import (
     Ranking as Ranking,
     ToolSearch as ToolSearch,

@@ -1,15 +1,14 @@
 """Describes a served tool to MCP clients."""
 
 import copy
-import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, get_args, get_origin
+from typing import Any
 
 import attrs
-import pydantic
 from mcp import types
 
-from trio_agent import Tool, define_tool
+from trio_agent import Tool
+from trio_agent.toolsets import result_schema
 
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _DATA = ("const", "default", "enum", "examples")
@@ -24,9 +23,7 @@ class Description:
 
 
 def describe(tool: Tool) -> Description:
-    schema = _result_schema(tool.output_schema)
-    if schema and _refers_to_object(schema):
-        schema["type"] = "object"
+    schema = _output_schema(tool)
     wraps = schema is not None and schema.get("type") != "object"
     entry = types.Tool(
         name=tool.id,
@@ -40,39 +37,23 @@ def describe(tool: Tool) -> Description:
     return Description(entry, wraps)
 
 
-def _result_schema(spec: Any) -> dict[str, Any] | None:
-    """The JSON Schema of what an `output_schema` lets through. `None` if that is not known."""
-    if isinstance(spec, Mapping):
-        return dict(spec) or None
-    if spec is None or not (isinstance(spec, type) or get_origin(spec)):
+def _output_schema(tool: Tool) -> dict[str, Any] | None:
+    """A client enforces this, so it cannot come from a return hint, which nothing checks."""
+    if tool.output_schema is None or (known := result_schema(tool)) is None:
         return None
-    try:
-        if _has_model(spec):  # whose aliases and serializers can change its form on the way out
-            return pydantic.TypeAdapter(spec).json_schema(mode="serialization")
-        holder = dataclasses.make_dataclass("Holder", [("result", spec)])
-        shown = define_tool(id="holder", execute=False, input_schema=holder).parameters
-    except (TypeError, pydantic.PydanticUserError):  # such as a class that only has `parse`
-        return None
-    schema: dict[str, Any] = copy.deepcopy({**shown["properties"]["result"]})
-    if "$defs" in shown:
-        schema["$defs"] = copy.deepcopy(shown["$defs"])
-    for each in _subschemas(schema):
-        # A result can have more fields than its class takes as arguments.
-        if each.get("additionalProperties") is False:
-            del each["additionalProperties"]
-    return schema or None
+    schema = copy.deepcopy(dict(known))
+    if not isinstance(tool.output_schema, Mapping):
+        for each in _subschemas(schema):
+            # A result can have more fields than its class takes as arguments.
+            if each.get("additionalProperties") is False:
+                del each["additionalProperties"]
+    return schema | {"type": "object"} if _refers_to_object(schema) else schema
 
 
 def _refers_to_object(schema: Mapping[str, Any]) -> bool:
     """A class that contains itself is described by a reference to its definition."""
     target = schema.get("$defs", {}).get(schema.get("$ref", "").removeprefix("#/$defs/"))
     return isinstance(target, dict) and target.get("type") == "object"
-
-
-def _has_model(hint: Any) -> bool:
-    if get_origin(hint) is None:
-        return isinstance(hint, type) and issubclass(hint, pydantic.BaseModel)
-    return any(map(_has_model, get_args(hint)))
 
 
 def _wrap(schema: dict[str, Any]) -> dict[str, Any]:

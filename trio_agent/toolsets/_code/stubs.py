@@ -1,16 +1,16 @@
 """Tools as Python functions: their names, and the typed stubs that the model reads."""
 
-import dataclasses
 import keyword
 import re
 import textwrap
-import typing
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
 
-from trio_agent import Tool, define_tool
+from trio_agent import Tool
+
+from .._results import result_schema
 
 _SCALARS = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 _DEEPEST = 8  # types that nest more deeply than this are shown as `Any`
@@ -98,8 +98,8 @@ def _stub(function: Function, classes: dict[str, str]) -> str:
     if schema.get("additionalProperties") or schema.keys() & {"anyOf", "oneOf", "allOf"}:
         signature.append("**more: Any")
         notes += [] if parameters else [f"The arguments' JSON Schema: {dict(tool.parameters)}"]
-    result_root, result = _result_schema(tool)
-    returns = _Types(result_root, classes).of(result, f"{function.name}_result")
+    result = result_schema(tool) or {}
+    returns = _Types(result, classes).of(result, f"{function.name}_result")
     text = "\n".join(filter(None, [tool.description.strip(), *notes]))
     text = text.replace("\\", "\\\\").replace('"', "'")
     body = textwrap.indent(f'"""{text}"""' if text else "...", "    ")
@@ -112,21 +112,6 @@ def _note(schema: Any) -> str:
         return ""
     rules = [f"({key} {schema[key]})" for key in _NOTED if key in schema]
     return " ".join(" ".join([str(schema.get("description", "")), *rules]).split())
-
-
-def _result_schema(tool: Tool) -> tuple[Mapping[str, Any], Any]:
-    """The JSON Schema of a tool's result, after the schema that its references point into."""
-    hint = tool.output_schema
-    if isinstance(hint, Mapping):
-        return hint, hint
-    try:
-        if hint is None:
-            hint = typing.get_type_hints(tool.function).get("return", Any)
-        holder = dataclasses.make_dataclass("Holder", [("result", hint)])
-        root = define_tool(id="holder", execute=False, input_schema=holder).parameters
-    except (TypeError, ValueError, NameError):  # the hint is missing, or has no JSON Schema
-        return {}, None
-    return root, _properties(root).get("result")
 
 
 @attrs.define
