@@ -3,13 +3,16 @@
 import json
 import socket
 import sys
+import time
 
 import pytest
 import trio
 
 from tests.tools.test_process import alive
+from trio_agent import create_agent
 from trio_agent.integrations.mcp import open_servers
 from trio_agent.integrations.mcp._config import read_config
+from trio_agent.testing import ScriptedClient
 
 from .mcp_programs import call, command, run_call
 
@@ -91,6 +94,58 @@ async def test_servers_that_are_down_or_miswritten_do_not_stop_the_rest(tmp_path
     for n, why in enumerate(broken):
         assert why in str(tools.failures[f"s{n}"])
         assert f"'s{n}'" in caplog.text
+
+
+def once_installed(then='exec "$@"'):
+    """A server that fails until its folder has a file named `installed`."""
+    script = f"echo $$ >>pids; test -e installed && {then}"
+    entry = {"command": "sh", "args": ["-c", script, "sh", *command("awkward", "#")]}
+    return {"servers": {"s": entry}}
+
+
+async def take_turn(tools):
+    client = ScriptedClient("done")
+    await create_agent(id="a", tools=tools).run("go", client=client)
+    return [each.id for each in client.requests[0].tools]
+
+
+async def test_a_server_that_was_down_at_the_start_joins_a_later_turn(tmp_path, mock_clock):
+    async with open_servers(once_installed(), workspace=tmp_path) as tools:
+        for seconds in (0, 1, 1, 1, 3):  # it is tried again after one second, and after two more
+            mock_clock.jump(seconds)
+            assert (await take_turn(tools), list(tools.failures)) == ([], ["s"])
+        assert len((tmp_path / "pids").read_text().split()) == 3
+        (tmp_path / "installed").touch()
+        mock_clock.jump(1)
+        assert "s_a_b" in await take_turn(tools)
+        assert (list(tools.servers), tools.failures) == (["s"], {})
+        assert (await call(tools, "s_a_b")).result == "a_b"
+    assert not any(map(alive, (tmp_path / "pids").read_text().split()))
+
+
+async def test_a_retry_that_hangs_holds_up_one_turn_briefly_and_ends_with_the_block(
+    tmp_path, mock_clock
+):
+    async with open_servers(once_installed("exec sleep 600"), workspace=tmp_path) as tools:
+        (tmp_path / "installed").touch()
+        mock_clock.jump(1)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(take_turn, tools)
+            while len(pids := (tmp_path / "pids").read_text().split()) < 2:
+                await trio.to_thread.run_sync(time.sleep, 0.01)
+            mock_clock.jump(2)
+        assert await take_turn(tools) == []
+    assert not alive(pids[1])
+
+
+async def test_a_mistake_that_a_retry_finds_is_kept_and_fails_no_run(tmp_path, mock_clock, caplog):
+    options = {"s": {"exclude": ["lair"]}}
+    async with open_servers(once_installed(), workspace=tmp_path, options=options) as tools:
+        (tmp_path / "installed").touch()
+        mock_clock.jump(1)
+        assert await take_turn(tools) == []
+    assert "exclude names" in str(tools.failures["s"])
+    assert "gave up on the MCP server 's'" in caplog.text
 
 
 async def test_servers_start_at_once_and_keep_their_own_ids_and_options(tmp_path):

@@ -1,8 +1,18 @@
 """`open_servers`: all the servers of a configuration file, as one toolset."""
 
 import contextlib
+import contextvars
 import itertools
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping
+import math
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import Any, Literal
 
 import trio
@@ -13,22 +23,80 @@ from ._address import Path
 from ._catalog import OUTSIDE_AN_ID, short_hash
 from ._config import read_config
 from ._requests import OnElicit
+from ._session import CLOSE_TIMEOUT
 from ._stdio import logger
 from ._toolset import ServerTools, ToolSequence, open_tools
 
 _NAME_LENGTH = 22  # leaves room in a prefix for a hash
+_FIRST_PAUSE, _LONGEST_PAUSE = 1, 300  # seconds between attempts to open a server that is down
+_RETRY_WAIT = 2  # how long the turn that starts an attempt waits for it
+
+
+class _Server:
+    """One entry of the file. It has either `tools` or a `failure`, once it has been tried."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.arguments: dict[str, Any] = {}  # of `open_tools`
+        self.tools: ServerTools | None = None
+        self.failure: Exception | None = None
+        self._stack = contextlib.AsyncExitStack()
+        self._context = contextvars.copy_context()
+        self._pause, self._retry_at = _FIRST_PAUSE, math.inf
+        self._retrying = trio.CancelScope()
+        self.settled = trio.Event()  # set while no retry is under way
+        self.settled.set()
+
+    async def open(self) -> None:
+        """A server that is down gets a `failure`. The application's own mistakes are raised."""
+        try:
+            self.tools = await self._stack.enter_async_context(open_tools(**self.arguments))
+            self.failure = None
+        except (ConnectionError, trio.TooSlowError) as error:
+            self.failure, self._retry_at = error, trio.current_time() + self._pause
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    def retry_if_due(self) -> bool:
+        """Start another attempt, in a task that may outlast the turn. Returns whether it did."""
+        if trio.current_time() < self._retry_at or self._retrying.cancel_called:
+            return False
+        self._retry_at, self._retrying, self.settled = math.inf, trio.CancelScope(), trio.Event()
+        trio.lowlevel.spawn_system_task(self._retry, context=self._context.copy())
+        return True
+
+    async def _retry(self) -> None:
+        try:
+            with self._retrying:
+                await self.open()
+        except Exception as error:  # a mistake, such as in `include`, which would only recur
+            self.failure = error
+            logger.warning("gave up on the MCP server %r: %s", self.name, error)
+        finally:
+            self.settled.set()
+
+    async def aclose(self) -> None:
+        self._retrying.cancel()
+        # Shielded, so that a retry's process is gone even if the block was cancelled.
+        with trio.move_on_after(2 * CLOSE_TIMEOUT, shield=True):
+            await self.settled.wait()
+        await self._stack.aclose()
 
 
 class ServerGroup(ToolSequence):
     """Several servers as one toolset, and one sequence of tools. `open_servers` makes it."""
 
-    def __init__(
-        self, servers: Mapping[str, ServerTools], failures: Mapping[str, Exception]
-    ) -> None:
-        self.servers = servers
-        """The servers that were opened, by name."""
-        self.failures = failures
-        """For each server that could not be opened, the reason."""
+    def __init__(self, servers: Sequence[_Server]) -> None:
+        self._servers = servers
+
+    @property
+    def servers(self) -> Mapping[str, ServerTools]:
+        """The servers that have been opened, by name."""
+        return {each.name: each.tools for each in self._servers if each.tools is not None}
+
+    @property
+    def failures(self) -> Mapping[str, Exception]:
+        """For each of the other servers, the reason why it has not been opened."""
+        return {each.name: each.failure for each in self._servers if each.failure is not None}
 
     def __iter__(self) -> Iterator[Tool]:
         return itertools.chain.from_iterable(self.servers.values())
@@ -36,6 +104,10 @@ class ServerGroup(ToolSequence):
     async def offer(self, turn: Turn) -> Offer:
         """Give an agent every server's tools and instructions for `turn`. The agent calls this."""
         await trio.lowlevel.checkpoint()
+        if retried := [each for each in self._servers if each.retry_if_due()]:
+            with trio.move_on_after(_RETRY_WAIT):
+                for each in retried:
+                    await each.settled.wait()
         offers = [await server.offer(turn) for server in self.servers.values()]
         instructions = "\n\n".join(offer.instructions for offer in offers if offer.instructions)
         return Offer([tool for offer in offers for tool in offer.tools], instructions or None)
@@ -61,7 +133,8 @@ async def open_servers(
     """Open all the servers of an `mcpServers` file at once, for an `async with` block.
 
     A server that is down, or whose entry has a mistake, is logged and put in `failures`, and the
-    rest are used. However the block ends, cancellation included, all of them are closed.
+    rest are used. Later turns try again to open one that was down. However the block ends,
+    cancellation included, all of them are closed.
 
     The file names programs to run and variables to send, so use only one that you trust.
 
@@ -106,23 +179,21 @@ async def open_servers(
         "roots": list(roots) if isinstance(roots, Iterator) else roots,
         "on_elicit": on_elicit,
     }
-    stacks = {name: contextlib.AsyncExitStack() for name in listed.entries}
-    servers: dict[str, ServerTools] = {}
-    failures: dict[str, Exception] = {}
+    servers = [_Server(name) for name in listed.entries]
+    prefixes = _prefixes(listed.entries)
     mistakes: list[Exception] = []
 
-    async def open_one(name: str, prefix: str) -> None:
+    async def open_one(server: _Server) -> None:
+        name = server.name
         try:
             from_file = listed.options(name)
         except (OSError, TypeError, ValueError) as error:
-            failures[name] = ValueError(f"cannot use the MCP server {name!r}: {error}")
+            server.failure = ValueError(f"cannot use the MCP server {name!r}: {error}")
             return
         try:
-            arguments = {"name": name, "prefix": prefix, **shared, **from_file}
-            opening = open_tools(**{**arguments, **options.get(name, {})})
-            servers[name] = await stacks[name].enter_async_context(opening)
-        except (ConnectionError, trio.TooSlowError) as error:
-            failures[name] = error
+            own = {"name": name, "prefix": prefixes[name]}
+            server.arguments = {**own, **shared, **from_file, **options.get(name, {})}
+            await server.open()
         except Exception as error:  # raised below, where it is not wrapped in a group
             error.add_note(f"while opening the MCP server {name!r}")
             mistakes.append(error)
@@ -130,17 +201,18 @@ async def open_servers(
 
     try:
         async with trio.open_nursery() as nursery:
-            for name, prefix in _prefixes(listed.entries).items():
-                nursery.start_soon(open_one, name, prefix)
+            for server in servers:
+                nursery.start_soon(open_one, server)
         if mistakes:
             raise mistakes[0]
-        for error in failures.values():
+        group = ServerGroup(servers)
+        for error in group.failures.values():
             logger.warning("%s", error)
-        yield ServerGroup({name: servers[name] for name in stacks if name in servers}, failures)
+        yield group
     finally:
         async with trio.open_nursery() as closing:
-            for stack in stacks.values():
-                closing.start_soon(stack.aclose)
+            for server in servers:
+                closing.start_soon(server.aclose)
 
 
 def _prefixes(names: Collection[str]) -> dict[str, str]:
