@@ -1,6 +1,7 @@
 import json
 import re
 import subprocess
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -170,3 +171,8 @@ def test_trouble_with_postgres_is_one_line_without_the_password(store):
     assert "authentication" in complaint("runs", "--store", url.replace(PASSWORD, PASSWORD + "x"))
     assert "unrecognized" in complaint("runs", "--store", "sqlite:///runs.db", url)
     assert "invalid choice" in complaint("--store", url, "runs")
+
+
+def test_the_version_is_that_of_the_package(cli):
+    outcome = cli("--version")
+    assert (outcome.status, outcome.out) == (0, f"trio-agent {version('trio-agent')}\n")

@@ -29,7 +29,7 @@ from trio_agent.toolsets import Workspace
 from .coding import coding_agent, default_store, open_toolsets, with_toolsets
 from .decisions import Decisions, ask_decisions, parse_json, refuse_answer, show_pause
 from .opening import client_for, stored_run
-from .runs import summarise
+from .runs import describe_usage, summarise
 from .terminal import INTERRUPTED, CommandError, Style, Terminal, complain
 from .timeline import Timeline
 
@@ -248,9 +248,7 @@ async def _converse(session: Session) -> bool:
             complain(str(error))
             failed = True
         if session.view is not Timeline and (usage := session.usage).total_tokens:
-            cost = "" if usage.cost is None else f", ${usage.cost:.4f}"
-            tokens = f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
-            terminal.line((Style.DIM, f"So far: {tokens}{cost}"))
+            terminal.line((Style.DIM, f"So far: {', '.join(describe_usage(usage))}"))
         terminal.line()
         text = await _next_message(terminal)
     return failed

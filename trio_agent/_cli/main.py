@@ -3,6 +3,7 @@
 import argparse
 import io
 import logging
+import pkgutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,11 +13,8 @@ import trio
 
 from trio_agent import AgentError, RunStatus
 
-from .chat import chat, resume
 from .opening import import_agent
-from .runs import cancel, deliver, runs, show
 from .terminal import INTERRUPTED, CommandError, Terminal, complain
-from .traces import trace
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,17 +23,19 @@ class _Parser(argparse.ArgumentParser):
         raise SystemExit(2)
 
 
+class _Version(argparse.Action):
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        from importlib.metadata import version  # which would slow down every other command
+
+        print("trio-agent", version("trio-agent"))
+        raise SystemExit(0)
+
+
 class _LogHandler(logging.Handler):
     """Replaces logging's default handler, to escape any model text that a record quotes."""
 
     def emit(self, record: logging.LogRecord) -> None:
         Terminal(sys.stderr).block(self.format(record))
-
-
-async def demo(args: argparse.Namespace, terminal: Terminal) -> int:
-    from .demo import command  # importing this would slow down every other command
-
-    return await command.demo(args, terminal)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,13 +50,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     args = (parser := _parser()).parse_args(argv)
-    if args.command is chat and not (args.target or args.workspace or args.mcp):
+    if args.command == "chat:chat" and not (args.target or args.workspace or args.mcp):
         parser.error("chat needs MODULE:AGENT, or --workspace FOLDER for a coding agent")
     try:
-        # Before Trio starts, so that the module may run a loop of its own.
+        # Only this command's module is imported, so that it starts sooner.
+        command = pkgutil.resolve_name(f"{__package__}.{args.command}")
+        # Before Trio starts, so that the user's module may run a loop of its own.
         if getattr(args, "target", None) is not None:
             args.agent = import_agent(args.target)
-        status: int = trio.run(args.command, args, Terminal(sys.stdout))
+        status: int = trio.run(command, args, Terminal(sys.stdout))
     except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
         return _report(error)
     return status
@@ -74,16 +76,16 @@ def _report(error: BaseException) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="trio-agent", description="Run LLM agents, and see what they did.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
-    def command(function: Any, purpose: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(
-            function.__name__, help=purpose, description=purpose, allow_abbrev=False
-        )
+    def command(function: str, purpose: str) -> argparse.ArgumentParser:
+        name = function.partition(":")[2]
+        added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         added.set_defaults(command=function)
         return added
 
-    it = command(demo, "watch an agent work through a ticket; needs no key")
+    it = command("demo.command:demo", "watch an agent work through a ticket; needs no key")
     it.add_argument("prompt", nargs="?", help="what to ask the model that --model names")
     _add_model(it, required=False)
     it.add_argument("--folder", type=Path, help="what to index (default: trio-agent's source)")
@@ -91,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
         "--output", type=Path, metavar="FILE", help="the trace (default: a new temporary file)"
     )
 
-    it = command(chat, "talk to your agent, or to a coding agent")
+    it = command("chat:chat", "talk to your agent, or to a coding agent")
     _add_agent(it, nargs="?")
     it.add_argument("--store", metavar="URL", help="keep the runs, as in sqlite:///runs.db")
     it.add_argument(
@@ -99,32 +101,32 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_toolsets(it)
 
-    it = command(runs, "list the runs in a store, newest first")
+    it = command("runs:runs", "list the runs in a store, newest first")
     _add_store(it)
     it.add_argument("--status", choices=[status.value for status in RunStatus])
     it.add_argument("--agent", metavar="ID", help="only this agent's runs")
     it.add_argument("--limit", type=int, metavar="N", help="only the newest N")
     it.add_argument("--json", action="store_true", help="print a JSON array")
 
-    it = command(show, "print a run's conversation, and what it waits for")
+    it = command("runs:show", "print a run's conversation, and what it waits for")
     _add_run(it)
     it.add_argument("--json", action="store_true", help="print what Run.from_json reads")
 
-    it = command(resume, "continue a stored run, with your decisions")
+    it = command("chat:resume", "continue a stored run, with your decisions")
     _add_run(it)
     _add_agent(it)
     _add_decisions(it)
 
-    it = command(deliver, "give a value to a run's context.wait_for")
+    it = command("runs:deliver", "give a value to a run's context.wait_for")
     _add_run(it)
     it.add_argument("name", metavar="NAME", help="the name that the run waits for")
     it.add_argument("value", metavar="JSON", nargs="?", default="null", help="(default: null)")
 
-    it = command(cancel, "cancel a stored run, wherever it is running")
+    it = command("runs:cancel", "cancel a stored run, wherever it is running")
     _add_run(it)
     it.add_argument("--reason", metavar="TEXT", help="saved as the run's stop_reason")
 
-    it = command(trace, "write a run's timeline as one HTML page")
+    it = command("traces:trace", "write a run's timeline as one HTML page")
     _add_run(it)
     it.add_argument("--output", type=Path, metavar="FILE", required=True, help="the page to write")
     return parser

@@ -6,10 +6,10 @@ import os
 import pkgutil
 import sys
 import traceback
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-from trio_agent import Agent, Run, Store
-from trio_agent.clients import HttpClient, open_client
+from trio_agent import Agent, ModelClient, Run, Store
 
 from .terminal import CommandError
 
@@ -50,7 +50,9 @@ def _place(error: BaseException) -> str:
     return ""
 
 
-def client_for(args: argparse.Namespace) -> HttpClient:
+def client_for(args: argparse.Namespace) -> AbstractAsyncContextManager[ModelClient]:
+    from trio_agent.clients import open_client  # which would slow down the commands with no model
+
     key = None
     if args.api_key_env and not (key := os.environ.get(args.api_key_env)):
         # The name stays out of the message, in case the key itself was given in its place.

@@ -2,11 +2,12 @@
 
 import argparse
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
 
-from trio_agent import Message, Run, RunSummary, ToolResult
+from trio_agent import Message, Run, RunSummary, ToolResult, Usage
 from trio_agent.stores import open_store
 
 from .decisions import parse_json, show_pause
@@ -125,13 +126,14 @@ async def cancel(args: argparse.Namespace, terminal: Terminal) -> int:
 
 def summarise(run: Run[Any]) -> str:
     """A run's status and what it used, in a few words."""
-    usage, steps = run.usage, len(run.steps)
-    words = [
-        f"{run.status} ({run.stop_reason})" if run.stop_reason else run.status,
-        f"{steps:,} step{'' if steps == 1 else 's'}",
-    ]
+    status = f"{run.status} ({run.stop_reason})" if run.stop_reason else run.status
+    steps = f"{len(run.steps):,} step{'' if len(run.steps) == 1 else 's'}"
+    return ", ".join([status, steps, *describe_usage(run.usage)])
+
+
+def describe_usage(usage: Usage) -> Iterator[str]:
+    """The tokens and the cost, each if it is known."""
     if usage.total_tokens:
-        words.append(f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out")
+        yield f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
     if usage.cost is not None:
-        words.append(f"${usage.cost:.4f}")
-    return ", ".join(words)
+        yield f"${usage.cost:.4f}"
