@@ -14,6 +14,7 @@ from collections.abc import Iterator
 
 import trio
 
+from .._core.errors import ungroup
 from ._leaks import Leak
 from ._places import Line, owner_of
 
@@ -35,7 +36,9 @@ def skipped_cleanup(error: BaseException) -> Iterator[Leak]:
 
 def _inspect(second: trio.Cancelled) -> Leak | None:
     first = second.__context__
-    if first is None or first.__traceback__ is None or not _is_cancellation(first):
+    if first is None or first.__traceback__ is None:
+        return None
+    if not isinstance(ungroup(first), trio.Cancelled):
         return None
     handler, stack = first.__traceback__.tb_frame, list(traceback.walk_tb(second.__traceback__))
     frames = [frame for frame, _ in stack]
@@ -54,12 +57,6 @@ def _inspect(second: trio.Cancelled) -> Leak | None:
         return None
     what = "cleanup undone, because it awaits without a shield (context.defer gives one)"
     return Leak("cleanup", what, tuple(reversed(own)), "fault")
-
-
-def _is_cancellation(error: BaseException) -> bool:
-    if isinstance(error, BaseExceptionGroup):
-        return all(map(_is_cancellation, error.exceptions))
-    return isinstance(error, trio.Cancelled)
 
 
 @functools.lru_cache(64)

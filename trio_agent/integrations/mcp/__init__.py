@@ -10,16 +10,3 @@ from ._group import ServerGroup as ServerGroup, open_servers as open_servers
 from ._requests import Elicitation as Elicitation
 from ._server import create_server as create_server, serve_stdio as serve_stdio
 from ._toolset import ServerTools as ServerTools, open_tools as open_tools
-
-__all__ = [
-    "Caller",
-    "Elicitation",
-    "ServerGroup",
-    "ServerTools",
-    "ask_caller",
-    "create_server",
-    "current_caller",
-    "open_servers",
-    "open_tools",
-    "serve_stdio",
-]

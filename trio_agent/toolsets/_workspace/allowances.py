@@ -13,6 +13,9 @@ from typing import Any
 
 from trio_agent import Message
 
+FILE_CHANGES = ("write_file", "edit_file")
+COMMANDS = ("shell", "start_job")
+
 _ID_PREFIX = "allowance_"
 _COMMAND = "For the rest of this conversation, you may run this command without asking: "
 _PATTERN = "For the rest of this conversation, you may run commands like this without asking: "
@@ -85,9 +88,9 @@ def is_allowed(messages: Iterable[Message], tool_name: str, input: Mapping[str, 
         input: The call's validated arguments.
     """
     texts = [m.text for m in messages if m.role == "user" and (m.id or "").startswith(_ID_PREFIX)]
-    if tool_name in ("write_file", "edit_file"):
+    if tool_name in FILE_CHANGES:
         return _EDITS in texts
-    if tool_name not in ("shell", "start_job"):
+    if tool_name not in COMMANDS:
         return False
     command = input["command"]
     patterns = [text.removeprefix(_PATTERN) for text in texts if text.startswith(_PATTERN)]

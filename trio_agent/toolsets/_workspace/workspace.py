@@ -1,7 +1,7 @@
 """`open_workspace`: puts the file, search, shell and job tools together, with their approvals."""
 
 import contextlib
-import inspect
+import functools
 import logging
 import os
 import shutil
@@ -18,7 +18,6 @@ from trio_agent import (
     Offer,
     PendingToolCall,
     Tool,
-    ToolContext,
     ToolError,
     Turn,
     tool,
@@ -26,16 +25,13 @@ from trio_agent import (
 
 from .._folder import Folder, MissingFileError
 from .._skills import read_instructions
-from .allowances import is_allowed
+from .allowances import COMMANDS, FILE_CHANGES, is_allowed
 from .files import Files
 from .jobs import Jobs
 from .sandbox import check_sandbox, sandbox_command
 from .shell import Shell, lone_errors
 
 logger = logging.getLogger("trio_agent")
-
-_FILE_CHANGES = ("write_file", "edit_file")
-_COMMANDS = ("shell", "start_job")
 
 
 class Workspace:
@@ -58,11 +54,10 @@ class Workspace:
         self._files = files
         self._tools = {
             each.id: attrs.evolve(each, require_approval=require_approval)
-            if each.id in _FILE_CHANGES + _COMMANDS
+            if each.id in FILE_CHANGES + COMMANDS
             else each
             for each in tools
         }
-        self._asks = _as_approver(require_approval)
         self._instructions = instructions
 
     def __repr__(self) -> str:
@@ -89,7 +84,7 @@ class Workspace:
             call would fail as things stand. The text is the model's, so escape it for display.
         """
         await trio.lowlevel.checkpoint()
-        if pending.call.name in _FILE_CHANGES:
+        if pending.call.name in FILE_CHANGES:
             with contextlib.suppress(ToolError):
                 diff = self._files.diff
                 return await trio.to_thread.run_sync(diff, pending.call.name, pending.input)
@@ -98,27 +93,24 @@ class Workspace:
     def _bind(self, unbound: Tool, messages: Sequence[Message]) -> Tool:
         """The tool for a turn, which knows what its conversation has read and allowed."""
         changes: dict[str, Any] = {}
-        if unbound.id in _FILE_CHANGES:
+        if unbound.id in FILE_CHANGES:
             work = getattr(attrs.evolve(self._files, messages=messages), unbound.id)
             changes["execute"] = lambda input, context: work(**input, context=context)
         if unbound.require_approval is not False:
-            changes["require_approval"] = lambda input, context: (
-                not is_allowed(messages, unbound.id, input) and self._asks(input, context)
-            )
+            changes["require_approval"] = _unless_allowed(unbound, messages)
         return attrs.evolve(unbound, **changes) if changes else unbound
 
 
-def _as_approver(option: bool | Callable[..., Any]) -> Callable[[Any, ToolContext], Any]:
-    """`require_approval` as `fn(input, context)`, by the rules that any tool's callback follows."""
-    if not callable(option):
-        return lambda _input, _context: option
-    for index, each in enumerate(list(inspect.signature(option).parameters.values())[:2]):
-        is_required = index == 1 and each.default is each.empty and each.kind < each.KEYWORD_ONLY
-        if is_required or each.kind is each.VAR_POSITIONAL:
-            return option
-        if index == 1 and each.name in ("context", "ctx"):
-            return option
-    return lambda input, _context: option(input)
+def _unless_allowed(unbound: Tool, messages: Sequence[Message]) -> Callable[..., Any]:
+    """The tool's `require_approval`, for the calls that no allowance in `messages` covers."""
+    option = unbound.require_approval
+    asks: Callable[..., Any] = option if callable(option) else lambda _input: option
+
+    @functools.wraps(asks, updated=())  # so that it gets a context only if `asks` takes one
+    def require_approval(input: Any, *context: Any) -> Any:
+        return not is_allowed(messages, unbound.id, input) and asks(input, *context)
+
+    return require_approval
 
 
 @contextlib.asynccontextmanager
