@@ -24,16 +24,29 @@ from trio_agent import (
 from trio_agent.integrations.temporal import (
     AgentWorkflow,
     Decisions,
+    RunHandle,
     continue_run,
     start_run,
     workflow_runner,
 )
 from trio_agent.testing import ScriptedClient
+from trio_agent.toolsets import code_mode, tool_search
 
 from ..stores.postgres import Server as Postgres
 from .asyncio_support import on_asyncio, until
 from .temporal_parent import Parent
-from .temporal_support import AGENT, SHORT_HISTORY, Planned, Site, call, dev_server
+from .temporal_support import (
+    AGENT,
+    SHORT_HISTORY,
+    Planned,
+    Site,
+    call,
+    charge,
+    dev_server,
+    fetch,
+    refund,
+    reserve,
+)
 
 pytestmark = pytest.mark.server
 
@@ -91,6 +104,36 @@ async def test_a_run_takes_one_activity_for_each_step(site):
             await site.start("again", run_id=handle.run_id)
         with pytest.raises(RunConflictError, match="no open workflow"):
             await handle.decide(approvals=["0.0"])
+
+
+@on_asyncio
+async def test_what_a_search_found_and_a_script_did_holds_on_another_worker(site):
+    def new_agent():
+        return attrs.evolve(AGENT, tools=[tool_search([fetch, code_mode([charge, refund])])])
+
+    searches = [call("search_tools", query=name) for name in ("fetch", "charge", "refund")]
+    script = call("run_code", code="[await charge(), await refund(), await charge()]")
+    uncached = {"max_cached_workflows": 0}
+    async with site.working(new_agent(), **uncached):
+        handle = await site.start(searches, [script], [call("fetch")], "done")
+        assert pending(await handle.wait(0.05)) == [("1.0/refund:1", "approval")]
+    async with site.working(new_agent(), **uncached):
+        handle = RunHandle(site.temporal, handle.run_id)
+        await handle.decide(approvals=["1.0/refund:1"])
+        assert (await handle.result()).output == "done"
+        run = await site.load(handle)
+    assert run.steps[1].tool_results[0].result == ["charge", "refund", "charge"]
+    assert site.ledger.names() == ["charge", "refund", "charge", "fetch"]
+
+
+@on_asyncio
+async def test_cancelling_a_workflow_undoes_the_calls_of_its_paused_script(site):
+    async with site.working(attrs.evolve(AGENT, tools=[code_mode([reserve, refund])])):
+        handle = await site.start([call("run_code", code="await reserve()\nawait refund()")])
+        await handle.wait(0.05)
+        await handle.cancel()
+        assert (await handle.result()).status == "cancelled"
+    assert site.ledger.names() == ["reserve", "release"]
 
 
 @on_asyncio

@@ -10,10 +10,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.integrations.mcp_programs import command
 from trio_agent import ToolCall, ToolTimeoutError, create_agent
 from trio_agent._cli.demo import agent as demo
 from trio_agent._cli.demo.desk import open_desk
 from trio_agent._cli.demo.index import Index
+from trio_agent.integrations.mcp import open_tools
 from trio_agent.testing import ScriptedClient, call_tool, sweep_cancellation, sweep_tool
 from trio_agent.toolsets import code_mode, open_workspace, skills, tool_search
 
@@ -152,6 +154,17 @@ def test_skills_search_and_code_mode_leak_nothing(folder):
         (code_mode(stock), ("run_code", {"code": "await search(source='docs')"})),
     ]:
         assert sweep_cancellation(functools.partial(run_calls, toolset, calls), seeds=[0]) > 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "call"), [(["#"], ("a_b", {})), (["#", "tasks"], ("job", {"polls": 1}))]
+)
+def test_an_mcp_servers_tools_leak_nothing(arguments, call):
+    async def scenario():
+        async with open_tools(command("awkward", *arguments), include=[call[0]]) as tools:
+            await run_calls(tools, [call])
+
+    assert sweep_cancellation(scenario, seeds=[0]) > 3
 
 
 async def test_the_evals_example_scores_both_prompts(capsys):

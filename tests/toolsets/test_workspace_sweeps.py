@@ -69,9 +69,7 @@ def test_jobs_that_are_cancelled_at_any_point_leave_no_process(folder):
     assert sweep_cancellation(scenario, lambda: running(SERVER) == [], seeds=[0]) > 1
 
 
-def application(folder, calls, ended):
-    """Makes `calls` one by one. After a crash it goes on, and reruns whatever was interrupted."""
-
+def one_by_one(calls):
     def reply(request):
         results = [message.text for message in request.messages if message.role == "tool"]
         if len(results) == len(calls):
@@ -81,10 +79,16 @@ def application(folder, calls, ended):
             input = input | {"job": re.search(r"job_\w+", results[0])[0]}
         return ToolCall(f"c{len(results)}", name, input)
 
+    return reply
+
+
+def application(folder, calls, ended):
+    """Makes `calls` one by one. After a crash it goes on, and reruns whatever was interrupted."""
+
     async def scenario(store):
         async with open_workspace(folder, require_approval=False) as workspace:
             agent = create_agent(id="coder", tools=[workspace])
-            options = {"client": ScriptedClient(*[reply] * 10), "store": store}
+            options = {"client": ScriptedClient(one_by_one(calls), repeat=True), "store": store}
             if (run := await store.load("run")) is None:
                 run = await agent.run("go", run_id="run", **options)
             elif run.status != "completed":
@@ -140,3 +144,24 @@ def test_the_tools_of_skills_pass_the_sweep_and_the_fuzzer(folder):
     assert sweep_tool(load, {"name": "project"}, seeds=[0]) > 1
     assert sweep_tool(read, {"name": "project", "path": "a.txt"}, seeds=[0]) > 1
     assert all(fuzz_tool(each, max_examples=10) for each in (load, read))
+
+
+@pytest.mark.server
+def test_a_run_with_skills_gets_the_same_results_after_a_crash(folder):
+    (folder / "SKILL.md").write_text("---\ndescription: A skill.\n---\nGo.")
+    results = []
+    calls = [
+        ("load_skill", {"name": "project"}),
+        ("read_skill_file", {"name": "project", "path": "a.txt"}),
+    ]
+
+    async def scenario(store):
+        agent = create_agent(id="a", tools=[skills(folder)])
+        options = {"client": ScriptedClient(one_by_one(calls), repeat=True), "store": store}
+        if (run := await store.load("run")) is None:
+            run = await agent.run("go", run_id="run", **options)
+        elif run.status != "completed":
+            run = await agent.continue_run(run, **options)
+        results.append([(m.text[:3], m.pinned) for m in run.messages if m.role == "tool"])
+
+    assert sweep_crashes(scenario, lambda: results.pop() == [("Go.", True), ("one", False)]) > 4
