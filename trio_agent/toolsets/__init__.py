@@ -21,6 +21,7 @@ from ._workspace.allowances import (
     allow_command as allow_command,
     allow_edits as allow_edits,
     allow_pattern as allow_pattern,
+    is_allowance as is_allowance,
     is_allowed as is_allowed,
 )
 from ._workspace.sandbox import (

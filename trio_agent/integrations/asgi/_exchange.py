@@ -19,6 +19,7 @@ from typing import Any
 
 import attrs
 import trio
+from starlette.exceptions import HTTPException
 
 from trio_agent import GuardrailError, Message, Run, RunConflictError, current_timestamp
 from trio_agent.stores import follow_run
@@ -100,6 +101,8 @@ class Exchange:
         last, new = thread.last, self._new_messages(thread)
         fork = None
         if new:
+            if any(each.has_reserved_id for each in new):
+                raise HTTPException(400, "A new or edited message has an id that is reserved.")
             fork = await thread.fork_for(request.messages[: -len(new)], new[-1])
             if await self._is_repeat(thread, fork):
                 new, fork = (), None
@@ -183,7 +186,8 @@ class Exchange:
         if fork is not None:
             history = [line.message for line in fork.lines]
         elif thread.last is None and not settings.is_guarded(caller):
-            posted = (each.as_message() for each in request.messages[: -len(new)])
+            earlier = request.messages[: -len(new)]
+            posted = (each.as_message() for each in earlier if not each.has_reserved_id)
             history = [each for each in posted if each.text or each.attachments]
         before = [*(fork.lines if fork else thread.current.lines or history_lines(history))]
 

@@ -10,8 +10,10 @@ import msgspec
 from starlette.exceptions import HTTPException
 
 from trio_agent import File, Image, Message
+from trio_agent.toolsets import is_allowance
 
 from .._media import as_attachment
+from ._transcript import HIDDEN
 
 T = TypeVar("T")
 Id = Annotated[str, msgspec.Meta(max_length=512)]
@@ -72,6 +74,11 @@ class Posted:
     def fingerprint(self) -> str:
         """Tells an edit from a repeat. It is too short to give away text that was redacted."""
         return digest(self.text, self.uploads)[:8]
+
+    @property
+    def has_reserved_id(self) -> bool:
+        """Whether the id has a meaning, so that only the server may give it to a message."""
+        return self.id.startswith(HIDDEN) or is_allowance(Message(self.role, id=self.id))
 
     def as_message(self) -> Message:
         """An attachment that models cannot read is not an error. A note takes its place."""

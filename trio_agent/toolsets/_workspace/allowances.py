@@ -1,8 +1,8 @@
 """What a person has allowed for the rest of a conversation.
 
 An allowance is a user's message, so it is saved with its conversation and reaches no other. Its id
-marks it. Only the application can choose a message's id, so no text from a model, a tool or a file
-can pass for one.
+marks it, so no text from a model, a tool or a file can pass for one. Code that lets a client choose
+a message's id must refuse those for which `is_allowance` is true, as the web app does.
 """
 
 import re
@@ -79,6 +79,17 @@ def allow_edits() -> Message:
     return _allowance(_EDITS)
 
 
+def is_allowance(message: Message) -> bool:
+    """Whether `message` is marked as an allowance, whatever its text.
+
+    The mark is in its id. If you take messages' ids from a client, refuse any that has the mark.
+
+    Args:
+        message: Any message.
+    """
+    return message.role == "user" and (message.id or "").startswith(_ID_PREFIX)
+
+
 def is_allowed(messages: Iterable[Message], tool_name: str, input: Mapping[str, Any]) -> bool:
     """Whether an allowance among `messages` covers a call of one of a workspace's tools.
 
@@ -87,7 +98,7 @@ def is_allowed(messages: Iterable[Message], tool_name: str, input: Mapping[str, 
         tool_name: The tool's id.
         input: The call's validated arguments.
     """
-    texts = [m.text for m in messages if m.role == "user" and (m.id or "").startswith(_ID_PREFIX)]
+    texts = [each.text for each in messages if is_allowance(each)]
     if tool_name in FILE_CHANGES:
         return _EDITS in texts
     if tool_name not in COMMANDS:
