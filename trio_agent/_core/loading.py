@@ -87,6 +87,7 @@ class _SharingRecord(Record):
         super().__init__(began)
         messages: Any = _Joined(earlier, self.messages)
         self.inherited, self.messages = _Joined(earlier, []), messages
+        self.input_index = len(messages)
 
     def copy(self, changing_steps: int = 1) -> Record:
         return Record.replay(self.journal, tuple(self.inherited))
