@@ -60,7 +60,7 @@ def main():
     for scale, rows in results.items():
         print(f"\n## At {scale:g} times the size\n\n{report.table(rows)}\n")
     if 1 in results:
-        print(report.shortfalls(results[1]))
+        print(report.tally(results[1]))
     if len(results) > 1:
         print(f"\n## Growth\n\n{report.growth(results)}")
     if arguments.write and not failed:

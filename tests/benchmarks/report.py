@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .adapters import FLOOR, LIBRARIES, OURS
 from .chart import draw
-from .rows import ALONE, COMPARED, WORKLOADS
+from .rows import ALONE, COMPARED, OTHERS, WORKLOADS
 from .workloads import Target, Workload
 
 _LABELS = {
@@ -18,6 +18,7 @@ _LABELS = {
     "p99": "a delta's delay, 99th percentile", "first": "the first delta's delay",
     "growth": "CPU of the last run over the tenth",
 }  # fmt: skip
+_COLUMNS = "row", "measure", "trio-agent", "best peer", "ratio", "target", "floor"
 _MARKED = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
 
 
@@ -74,17 +75,15 @@ class Line(NamedTuple):
 
     def cells(self):
         """Every column that a table can have."""
-        target, first = self.target, self.metric == next(iter(self.workload.targets))
+        target = self.target
         bounds = [
             target.ratio and f"{target.ratio:g}x",
             target.limit and f"under {self.amount(target.limit)}",
             target.over_floor and f"{target.over_floor:g}x the floor",
         ]
         wanted = " or ".join(filter(None, bounds)) or "-"
-        name = f"`{self.workload.name}`: {self.workload.about}"
         return {
-            "row": name if first else "",
-            "what": name,
+            "row": f"`{self.workload.name}`: {self.workload.about}",
             "measure": self.label,
             "trio-agent": self.amount(self.ours),
             "best peer": f"{self.amount(self.theirs)}, {LIBRARIES[self.peer]}"
@@ -92,7 +91,6 @@ class Line(NamedTuple):
             else "-",
             "ratio": f"{self.ratio:.2f}x" if self.ratio else "-",
             "target": f"{wanted}, **missed**" if self.missed else wanted,
-            "needed": self.amount(self.needed),
             "floor": self.amount(self.floor),
         }
 
@@ -111,13 +109,17 @@ def _markdown(header, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
-def _table(lines, *columns):
-    return _markdown(columns, [[line.cells()[column] for column in columns] for line in lines])
+def _table(lines, columns=_COLUMNS):
+    rows, named = [], None
+    for line in lines:
+        cells = line.cells() | ({"row": ""} if line.workload is named else {})
+        rows.append([cells[column] for column in columns])
+        named = line.workload
+    return _markdown(columns, rows)
 
 
 def table(results):
-    columns = "row", "measure", "trio-agent", "best peer", "ratio", "target", "floor"
-    return _table(lines(results, WORKLOADS.values()), *columns)
+    return _table(lines(results, WORKLOADS.values()))
 
 
 def growth(results):
@@ -135,13 +137,11 @@ def growth(results):
     return _markdown(["row", "size", *(f"cost per unit at {scale:g}x" for scale in results)], rows)
 
 
-def shortfalls(results):
-    """Each target that is missed, and each row on which a peer is better."""
-    everything = list(lines(results, WORKLOADS.values()))
-    met = [not line.missed for line in everything if line.needed is not None]
-    short = [line for line in everything if line.missed or line.lost]
-    columns = "what", "measure", "trio-agent", "best peer", "needed", "floor"
-    return f"{sum(met)} of {len(met)} targets are met.\n\n{_table(short, *columns)}"
+def tally(results):
+    met = [
+        not line.missed for line in lines(results, WORKLOADS.values()) if line.needed is not None
+    ]
+    return f"{sum(met)} of {len(met)} targets are met."
 
 
 def _setting(results, version):
@@ -158,15 +158,15 @@ def _setting(results, version):
 
 def write(results, docs, version=version):
     """Replace what is between the page's markers, and its chart."""
-    compared, columns = list(lines(results, COMPARED)), ("row", "measure", "trio-agent")
+    compared = list(lines(results, COMPARED))
     parts = [
-        _setting(results, version),
+        f"{_setting(results, version)} {tally(results)}",
         "### Beside other libraries",
-        _table(compared, *columns, "best peer", "ratio", "target"),
+        _table(compared),
         "### What each feature costs",
-        _table(lines(results, ALONE), *columns, "target"),
-        "### Where it misses a target, or a peer is better",
-        shortfalls(results),
+        _table(lines(results, ALONE), ("row", "measure", "trio-agent", "target")),
+        "### Other rows that miss a target, or where a peer is better",
+        _table(line for line in lines(results, OTHERS) if line.missed or line.lost),
     ]
     page, text = docs / "performance.md", "\n\n".join(parts)
     rewritten, count = _MARKED.subn(lambda _: f"\n{text}\n\n", page.read_text())

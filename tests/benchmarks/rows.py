@@ -181,6 +181,8 @@ OTHERS = [
              width=100, grows="width", floor=True),
     _alone("trim", "`long-200`, trimmed to 8,000 tokens", "turn", {"cpu": None},
            scenario="Trimmed", turns=200, result_bytes=1024),
+    _alone("tools-vary", "20 turns with 200 tools, changing instructions and model middleware",
+           "turn", {"cpu": None}, turns=20, tools=200, filters=2, grows="tools"),
     _alone("bridge-stream", "`stream`, read from asyncio", "delta", {"cpu": None},
            feature="bridge", deltas=10_000, **_STREAM),
 ]

@@ -18,6 +18,7 @@ FEATURES = {
     "partial": options.PartialOutput,
     "progress": options.Progress,
     "sub-agent": options.SubAgent,
+    "tools-vary": options.Varying,
     "trim": options.Trimmed,
     "conversation": stored.Conversation,
     "images": stored.Images,

@@ -52,6 +52,14 @@ class Trimmed(Adapter):
         return {"shape_history": trim_history(8000)}
 
 
+class Varying(Adapter):
+    def agent_options(self):
+        return {
+            "instructions": lambda turn: f"This is step {turn.step_index}.",
+            "model_middleware": [lambda request, sink, call_next: call_next(request, sink)],
+        }
+
+
 class Hooks(Adapter):
     def agent_options(self):
         note = self.script.notes.append
