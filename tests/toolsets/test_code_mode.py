@@ -414,3 +414,51 @@ async def test_a_toolset_inside_may_change_and_keeps_its_instructions():
 def test_a_wrong_argument_fails_at_once_by_name(mistake, kind, why):
     with pytest.raises(kind, match=why):
         mistake()
+
+
+@pytest.mark.parametrize("ending", ["", "1 / 0"])
+async def test_the_model_is_told_that_a_person_edited_a_call(ending):
+    bank, client = Bank(), writes(f"await hold(n=1.0)\nawait pay(n=900)\n{ending}")
+    run = await bank.agent().run("go", client=client)
+    run = await bank.agent().continue_run(run, client=client, edits={"s/pay:1": {"n": 100}})
+    assert bank.ledger == [("hold", 1), ("pay", 100)]
+    [result] = run.steps[0].tool_results
+    text = result.error or result.result["printed"]
+    assert '[A person changed the arguments of pay(n=900) to {"n":100}]\n' in text
+    assert (text.count("A person"), "\n." in text) == (1, False)
+
+
+async def pause_and_take_away_a_tool(bank, code):
+    """As when an MCP server is down in the process that continues the run."""
+
+    async def send(input):
+        bank.ledger.append(("send", input["from"]))
+        return "sent"
+
+    parameters = {"type": "object", "properties": {"from": {"type": "string"}}}
+    gone = define_tool(id="send-mail", parameters=parameters, execute=send)
+    return await bank.agent(gone).run("go", client=writes(code))
+
+
+async def test_a_script_goes_on_as_before_if_a_tool_that_it_used_has_gone():
+    code = """
+results = [await send_mail(from_="Ada"), await pay(n=2)]
+try:
+    await send_mail(from_="Bob")
+except ValueError as error:
+    results.append(str(error))
+results
+"""
+    run = await pause_and_take_away_a_tool(bank := Bank(), code)
+    run = await bank.agent().continue_run(run, client=ScriptedClient("ok"), approvals=["s/pay:1"])
+    assert bank.ledger == [("send", "Ada"), ("pay", 2)]
+    sent, paid, refused = run.steps[0].tool_results[0].result
+    assert (sent, paid) == ("sent", 2)
+    assert "no longer offered, so this call did not run" in refused
+
+
+async def test_a_scripts_calls_are_undone_even_if_another_tool_that_it_used_has_gone():
+    code = 'await send_mail(from_="Ada")\nawait hold(n=1)\nawait pay(n=2)'
+    run = await pause_and_take_away_a_tool(bank := Bank(), code)
+    await bank.agent().continue_run(run, client=ScriptedClient("ok"), rejections=["s"])
+    assert bank.ledger == [("send", "Ada"), ("hold", 1), ("release", 1)]

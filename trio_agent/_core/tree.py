@@ -216,8 +216,10 @@ def with_report(ending: j.CallEnded, call: CallRecord) -> j.CallEnded:
 
 
 def followed_by(text: str, sentence: str) -> str:
-    """`text`, with a full stop if it lacks one, and then `sentence`."""
-    return f"{text}{'' if text.endswith(('.', '!', '?')) else '.'} {sentence}" if text else sentence
+    """`text`, with a full stop if its last line lacks one, and then `sentence`."""
+    if not text or text.endswith("\n"):
+        return text + sentence
+    return f"{text}{'' if text.endswith(('.', '!', '?')) else '.'} {sentence}"
 
 
 def closing_entry(call: CallRecord, ending: j.CallEnded) -> j.CallEnded | j.UndoBegan:

@@ -103,6 +103,10 @@ class NestedCalls:
         record = self._record.calls.get(key)
         return record.ended.attachments if record and record.ended else ()
 
+    def calls_made(self) -> tuple[ToolCall, ...]:
+        calls = [each.call for key, each in self._record.calls.items() if key != UNDO]
+        return tuple(call for call in calls if call.name not in (SLEEP, WAIT_FOR))
+
     async def run(self, agent: Any, input: object, key: str | None) -> Any:
         check_type("the agent to run", agent, Options, "an Agent")
         message = user_message(input)

@@ -53,6 +53,7 @@ class NestedCalls(Protocol):
     async def run(self, agent: Any, input: object, key: str | None) -> Any: ...
     async def sleep(self, seconds: float) -> None: ...
     def attachments_of(self, key: str) -> tuple[Attachment, ...]: ...
+    def calls_made(self) -> tuple[ToolCall, ...]: ...
     async def wait_for(self, name: str, seconds: float | None) -> Any: ...
 
 
@@ -291,6 +292,16 @@ class ToolContext(Generic[Deps_co]):
             RuntimeError: This tool is not durable.
         """
         return self._host.nested_calls("attachments_of").attachments_of(key)
+
+    def calls_made(self) -> tuple[ToolCall, ...]:
+        """In a `durable=True` tool, the calls that it has asked for, also before a pause or crash.
+
+        Each one's `id` is its key. If a person edited a call, it has the edited arguments.
+
+        Raises:
+            RuntimeError: This tool is not durable.
+        """
+        return self._host.nested_calls("calls_made").calls_made()
 
     async def sleep(self, seconds: float) -> None:
         """In a `durable=True` tool, pause the run for a while. A paused run holds no task.

@@ -14,7 +14,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 import trio
@@ -22,20 +22,23 @@ import trio
 from trio_agent import (
     SchemaValidationError,
     Tool,
+    ToolCall,
     ToolContext,
     ToolError,
     ToolFailedError,
     ToolTimeoutError,
+    define_tool,
     tool,
 )
 
 from .sandbox import CLOCK, Finished, Request, ScriptError, ScriptLimits, open_sandbox
-from .stubs import Function
+from .stubs import Function, functions_for
 
 logger = logging.getLogger("trio_agent")
 
 _MOST_LISTED = 20  # how many of a failed script's calls the model is shown
 _EXCERPT = 200  # characters of each one's arguments and result
+_EDIT_EXCERPT = 2000  # characters of the arguments that a person gave a call
 _MOST_ATTACHMENTS = 10
 
 _script_limiter = contextvars.ContextVar[trio.CapacityLimiter]("script limiter")
@@ -68,6 +71,7 @@ async def run_script(
     """The script's result. If it fails, this raises a `ToolError` that undoes nothing."""
     counts: Counter[str] = Counter()
     made: list[_Call] = []
+    functions = {**functions_for(_stand_ins(context.calls_made(), functions)), **functions}
 
     def call_for(request: Request) -> _Call:
         function = functions.get(request.name) or Function(CLOCK, script_clock, {})
@@ -85,18 +89,53 @@ async def run_script(
                 step = await sandbox.advance({call.request.number: call.answer for call in calls})
         except ScriptError as error:
             report = _report(_cut(str(error), limits.max_output_chars), sandbox.printed, made)
-            raise ToolError(report, undo=False) from None
+            raise ToolError(report + _edits(made, context), undo=False) from None
     result = step.result
     if len(text := _as_text(result)) > limits.max_output_chars:
         result = _cut(text, limits.max_output_chars)
     attachments = [each for call in made for each in context.attachments_of(call.key)]
-    printed = sandbox.printed
+    printed = sandbox.printed + _edits(made, context)
     for name in step.never_awaited:
         printed += f"[A call of {name}() was never awaited, so it did not run]\n"
     if (extra := len(attachments) - _MOST_ATTACHMENTS) > 0:
         printed += f"[The first {extra} images and files that the calls gave are not shown]"
     result = {"printed": printed, "result": result} if printed else result
     return [result, *attachments[-_MOST_ATTACHMENTS:]] if attachments else result
+
+
+def _stand_ins(earlier: Sequence[ToolCall], functions: Mapping[str, Function]) -> list[Tool]:
+    """A tool for each that the script called before a pause, and that is no longer offered.
+
+    Without them the script would take another path, and miss the results that it has had.
+    """
+    offered = {script_clock.id, *(each.tool.id for each in functions.values())} if earlier else ()
+    properties: dict[str, dict[str, Any]] = {}
+    for call in earlier:
+        if call.name not in offered:
+            properties.setdefault(call.name, {}).update({name: {} for name in call.input})
+    return [
+        define_tool(
+            id=id,
+            parameters={"type": "object", "properties": names},
+            input_schema=_refuse_input,
+            execute=False,
+        )
+        for id, names in properties.items()
+    ]
+
+
+def _refuse_input(_input: Any) -> NoReturn:
+    raise ValueError("the tool is no longer offered, so this call did not run")
+
+
+def _edits(made: Sequence[_Call], context: ToolContext[Any]) -> str:
+    """A line for each call that a person edited, since the model sees only its own script."""
+    saved, lines = {call.id: call for call in context.calls_made()}, []
+    for call in made:
+        if call.key in saved and saved[call.key].input != call.input:
+            now = _cut(saved[call.key].arguments, _EDIT_EXCERPT)
+            lines.append(f"[A person changed the arguments of {_as_written(call)} to {now}]\n")
+    return "".join(lines)
 
 
 async def _run_round(calls: Sequence[_Call], context: ToolContext[Any], most: int) -> None:
@@ -158,11 +197,15 @@ def _report(error: str, printed: str, made: Sequence[_Call]) -> str:
     some = f" (the last {_MOST_LISTED} of {len(calls)})" if len(calls) > _MOST_LISTED else ""
     lines.append(f"Calls already made{some}, which a new script would make again:")
     for call in calls[-_MOST_LISTED:]:
-        arguments = ", ".join(f"{name}={v!r}" for name, v in call.request.arguments.items())
         verb = "raised" if isinstance(call.answer, Exception) else "gave"
         outcome = f"{verb} {_cut(repr(call.answer), _EXCERPT)}"
-        lines.append(f"- {call.request.name}({_cut(arguments, _EXCERPT)}) {outcome}")
+        lines.append(f"- {_as_written(call)} {outcome}")
     return "\n".join(lines) + "\n"
+
+
+def _as_written(call: _Call) -> str:
+    arguments = ", ".join(f"{name}={v!r}" for name, v in call.request.arguments.items())
+    return f"{call.request.name}({_cut(arguments, _EXCERPT)})"
 
 
 def _as_text(value: Any) -> str:
