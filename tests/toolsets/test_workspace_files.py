@@ -270,6 +270,20 @@ async def test_what_was_read_belongs_to_its_conversation(folder, tmp_path):
         assert "Edited" in await last_result("ann", call("read_file", path="a.txt"), edit)
 
 
+@pytest.mark.parametrize("shown", ["print(text)", "{'a': text}"])
+async def test_what_a_script_has_shown_of_a_file_is_known_in_the_next_run(folder, shown):
+    read = call("run_code", code=f"text = await read_file(path='a.txt')\n{shown}")
+    write = call("run_code", code="await write_file(path='a.txt', content='mine')")
+    client = ScriptedClient(read, "ok", write, "ok")
+    async with open_workspace(folder, require_approval=False) as workspace:
+        agent = create_agent(id="coder", tools=[code_mode(workspace)])
+        run = await agent.run("Read it", client=client)
+        (folder / "a.txt").write_text("theirs")
+        run = await agent.run("Rewrite it", client=client, history=run.messages)
+    assert CHANGED in told(run)[-1]
+    assert (folder / "a.txt").read_text() == "theirs"
+
+
 async def test_the_edits_of_one_reply_follow_one_another(folder):
     edits = [call("edit_file", path="a.txt", old=each, new=each.upper()) for each in ("one", "two")]
     await run_in(folder, call("read_file", path="a.txt"), edits, "ok", tool_concurrency=4)

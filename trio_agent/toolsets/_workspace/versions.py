@@ -21,12 +21,14 @@ def version_of(path: Path, data: bytes) -> str:
 
 def last_seen(path: Path, context: ToolContext, messages: Sequence[Message]) -> str | None:
     """The version of `path` that the latest result about it gave, in this run or an earlier one."""
-    ending = re.compile(rf"; version ({_hash(os.fsencode(path))}-[0-9a-f]+)\]\Z")
-    this_run = (each.result for each in context.earlier_results())
+    note = re.compile(rf"; version ({_hash(os.fsencode(path))}-[0-9a-f]+)\]")
+    results = (each.result for each in context.earlier_results())
+    this_run = (result[-40:] for result in results if isinstance(result, str))
+    # Of an earlier run's script only the result is known, and the note may be anywhere in that.
     conversation = (each.text for each in reversed(messages) if each.role == "tool")
-    for result in itertools.chain(this_run, conversation):
-        if isinstance(result, str) and (found := ending.search(result[-40:])):
-            return found[1]
+    for text in itertools.chain(this_run, conversation):
+        if versions := note.findall(text):
+            return str(versions[-1])
     return None
 
 
