@@ -396,7 +396,7 @@ async def test_a_result_that_breaks_its_schema_is_withheld(awkward):
 
 async def test_a_header_reaches_the_server_but_no_error(url):
     async with open_tools(url, headers={"Authorization": f"Bearer {KEY}"}) as tools:
-        for how in ("result", "-32602"):
+        for how in ("result", "structured", "-32602"):
             assert "not with Bearer [redacted]" in (await call(tools, "refuse", how=how)).error
         with pytest.raises(ToolFailedError, match="-32603") as caught:
             await call(tools, "refuse", how="-32603")

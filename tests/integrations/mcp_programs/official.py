@@ -47,6 +47,10 @@ async def refuse(how: str, ctx: Context) -> str:
     key = (ctx.headers or {}).get("authorization")
     if how == "result":
         raise ToolError(f"not with {key}")
+    if how == "structured":
+        return types.CallToolResult(
+            content=[], structured_content={"why": f"not with {key}"}, is_error=True
+        )
     raise MCPError(int(how), f"not with {key}")
 
 

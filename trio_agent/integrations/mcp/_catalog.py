@@ -12,7 +12,6 @@ from mcp import types
 from trio_agent import Tool, ToolContext
 
 from ._connection import Connection
-from ._content import read_result
 from ._session import Listing
 from ._stdio import logger
 
@@ -95,8 +94,7 @@ class Catalog:
 
     def _define(self, entry: types.Tool) -> Tool | str:
         async def execute(input: dict[str, Any], context: ToolContext[Any]) -> Any:
-            result = await self._connection.call_tool(entry.name, input, context, self._seconds)
-            return read_result(result)
+            return await self._connection.call_tool(entry.name, input, context, self._seconds)
 
         hints = entry.annotations if self._trust_hints else None
         try:

@@ -18,6 +18,7 @@ from mcp.shared.exceptions import (
 from trio_agent import ToolContext, ToolError
 
 from ._address import Address
+from ._content import read_result
 from ._http import never_connected
 from ._requests import OnElicit, OpenRequest, Requests
 from ._session import CLOSE_TIMEOUT, Listing, Session
@@ -85,8 +86,8 @@ class Connection:
         arguments: dict[str, Any],
         context: ToolContext[Any],
         seconds: float | None,
-    ) -> types.CallToolResult:
-        """Call a tool, and check its result against its output schema. See `request`."""
+    ) -> Any:
+        """Call a tool, and return its checked result. It raises as `request` does."""
 
         async def call(client: Client, request: OpenRequest) -> types.CallToolResult:
             async def on_progress(progress: float, total: float | None, message: Any) -> None:
@@ -102,11 +103,10 @@ class Connection:
             return result
 
         result = await self.request(call, context, seconds)
-        if result.is_error:
-            for block in result.content:
-                if isinstance(block, types.TextContent):
-                    block.text = self._address.redact(block.text)
-        return result
+        try:
+            return read_result(result)
+        except ToolError as error:
+            raise ToolError(self._address.redact(str(error))) from None
 
     async def request(
         self,
