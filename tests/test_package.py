@@ -42,7 +42,13 @@ def test_importing_opens_no_socket_starts_no_thread_and_imports_no_extra():
 
 @pytest.mark.parametrize(
     ("extra", "package"),
-    [("asgi", "starlette"), ("mcp", "mcp"), ("otel", "opentelemetry"), ("temporal", "temporalio")],
+    [
+        ("asgi", "starlette"),
+        ("mcp", "mcp"),
+        ("mcp", "json5"),
+        ("otel", "opentelemetry"),
+        ("temporal", "temporalio"),
+    ],
 )
 def test_a_missing_extra_is_named(extra, package):
     done = python(

@@ -138,7 +138,7 @@ class Session:
     async def _with_allowances(
         self, opening: contextlib.AbstractAsyncContextManager[Stream[Any]]
     ) -> AsyncIterator[Stream[Any]]:
-        """They are sent, because as `human_input` they would skip the calls that are queued."""
+        """Send the new allowances. As `human_input`, they would skip the queued calls."""
         async with opening as stream:
             with contextlib.suppress(RunConflictError):  # it has ended, so they go to the next
                 while self._unsent_allowances:

@@ -29,7 +29,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")  # how `surrogateescape` keeps a byte
 
 @attrs.frozen
 class TextFile:
-    """`raw` has the file's own line ends."""
+    """A decoded file. `raw` has its own line ends, and `mark` is its byte order mark."""
 
     raw: str
     mark: bytes = b""
@@ -67,7 +67,7 @@ class TextFile:
         return "\r\n" if "\n" in self.raw else "\r"
 
     def with_text(self, text: str) -> "TextFile":
-        """A file like this one that holds `text`. Its line ends stand if it has any returns."""
+        """A file that holds `text`, with this one's line ends unless `text` has a `\\r`."""
         end = self._other_line_end
         if "\r" not in text and 2 * self.raw.count(end) > self.raw.count("\n"):
             text = text.replace("\n", end)

@@ -1,6 +1,8 @@
 """The Model Context Protocol, both ways: use servers' tools, or serve your own."""
 
 try:
+    import dotenv as _dotenv  # noqa: F401
+    import json5 as _json5  # noqa: F401
     import mcp as _mcp  # noqa: F401
 except ModuleNotFoundError as error:
     raise ImportError("MCP needs an extra: pip install 'trio-agent[mcp]'") from error

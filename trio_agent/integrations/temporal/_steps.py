@@ -117,7 +117,7 @@ class Steps:
 
         arguments = await self._arguments(order, seen.run if seen else None)
         joins = order.start.conversation if order.start and seen is None else None
-        if joins and (refusal := await self._make_way(joins)):
+        if joins and (refusal := await self._finish_previous_run(joins)):
             return _report(None, refusal)
         try:
             await self._work(order, seen, arguments)
@@ -140,7 +140,7 @@ class Steps:
         return _report(await self._cancel(seen, None))
 
     async def watch(self, order: Order, _attempt: int) -> None:
-        """Return if the paused run has changed in the store, or has mail that makes it due."""
+        """Return if the paused run has changed, or a delivery or a cancel request makes it due."""
         tail = await self.store.read(order.run_id, order.position)
         if tail is None or tail.entries or tail.cancel_request is not None:
             return
@@ -170,10 +170,10 @@ class Steps:
             is_first, seen is None or seen.run.pause is None or _has_awaited_delivery(seen)
         )
 
-    # Whose run it is
+    # Checking that the stored run is the one that the order means
 
     def _refusal(self, order: Order, seen: Seen | None) -> Exception | None:
-        """Why no worker should touch this run, if that is so."""
+        """The error for an order that no worker could carry out, or `None`."""
         if seen is None and order.start is None:
             return ValueError(
                 f"this worker's store has no run {order.run_id!r}: do all workers share one store?"
@@ -241,7 +241,7 @@ class Steps:
         )  # fmt: skip
         await _despite_outages(beginning, go_on)
 
-    async def _make_way(self, conversation: str) -> RunConflictError | None:
+    async def _finish_previous_run(self, conversation: str) -> RunConflictError | None:
         """Deal with a conversation's latest run, if that is Temporal's and has not finished.
 
         Between two steps nobody holds a run, so the store alone would let a new one replace it.
