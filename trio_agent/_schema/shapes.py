@@ -16,9 +16,8 @@ from .structuring import (
     Custom,
     Hook,
     collection_hook,
-    first_failure,
+    failure_of,
     record_hook,
-    refused_by_class,
 )
 from .values import to_json
 
@@ -130,7 +129,7 @@ def record(
 
     if cls is dict and all(hint is Any for hint in hints.values()):
         return Shape(schema, Any, is_instance)
-    custom = Custom(lambda converter: record_hook(converter, cls, hints, required, keywords))
+    custom = Custom(lambda converter: record_hook(converter, cls, hints, keywords), cls.__name__)
     return Shape(schema, custom, is_instance)
 
 
@@ -150,11 +149,8 @@ def positions(cls: Any, items: Sequence[Shape], required: int) -> Shape:
                 try:
                     built.append(converter.structure(value, item.hint))
                 except Exception as error:
-                    raise first_failure(error, value, index) from None
-            try:
-                return tuple(built) if cls is tuple else cls(*built)
-            except Exception as error:
-                raise refused_by_class(cls.__name__, values, error) from None
+                    raise failure_of(error, item.hint, value, index) from None
+            return tuple(built) if cls is tuple else cls(*built)
 
         return hook
 
@@ -165,7 +161,7 @@ def positions(cls: Any, items: Sequence[Shape], required: int) -> Shape:
             and all(item.is_instance(each) for item, each in zip(items, value, strict=True))
         )
 
-    return Shape(schema, Custom(make_hook), is_instance)
+    return Shape(schema, Custom(make_hook, cls.__name__), is_instance)
 
 
 def mapping(key: Shape, value: Shape) -> Shape:
@@ -239,7 +235,7 @@ def union(members: Sequence[Shape], defs: dict[str, Any]) -> Shape:
                     try:
                         return hooks[member](value, member.hint)
                     except Exception as error:
-                        failure = failure or first_failure(error, value)
+                        failure = failure or failure_of(error, member.hint, value)
             raise failure or BuildError("expected a value that matches a member of the union")
 
         return hook
@@ -281,11 +277,11 @@ def reference(name: str, target: Callable[[], Shape]) -> Shape:
                 building.failures = {}
             try:
                 if id(value) not in building.failures:
+                    hint = target().hint
                     try:
-                        hint = target().hint
                         return converter.get_structure_hook(hint)(value, hint)
                     except Exception as error:
-                        building.failures[id(value)] = value, first_failure(error, value)
+                        building.failures[id(value)] = value, failure_of(error, hint, value)
                 failure = building.failures[id(value)][1]
                 raise BuildError(failure.problem, failure.cause, failure.path)
             finally:
