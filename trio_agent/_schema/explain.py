@@ -8,17 +8,14 @@ rewritten to fail with a single marker, and its members are examined here, withi
 import functools
 import urllib.parse
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
+import jsonschema_rs
 
 from .._core.jsontext import encode
-from .dialect import located
+from .dialect import located, standardize
 from .schema import clip, json_path, show
-from .values import to_json
-
-if TYPE_CHECKING:
-    from jsonschema_rs import ValidationError, ValidatorMap
 
 _MARK = "trio-agent:union"
 _SMALL = 4_000  # for a value of more bytes than this, only each member's first error is found
@@ -63,7 +60,7 @@ class _Fault:
     union: int | None = None
 
     @classmethod
-    def of(cls, error: "ValidationError", base: tuple[str | int, ...]) -> "_Fault":
+    def of(cls, error: jsonschema_rs.ValidationError, base: tuple[str | int, ...]) -> "_Fault":
         keyword, detail = error.kind.name, next(iter(error.kind.as_dict().values()), None)
         path = (*base, *error.instance_path)
         if keyword == "const" and isinstance(detail, dict) and _MARK in detail:
@@ -84,10 +81,10 @@ class _Fault:
 
 
 class Explainer:
-    """Explains why values fail a schema. The schema must name its draft."""
+    """Explains why values fail a schema."""
 
     def __init__(self, schema: dict[str, Any]) -> None:
-        self._schema = to_json(schema)
+        self._schema = standardize(schema)
         self._unions = _mark_unions(self._schema)
 
     def explain(self, value: Any) -> str:
@@ -127,16 +124,12 @@ class Explainer:
         return causes
 
     @functools.cached_property
-    def _validators(self) -> "ValidatorMap":
-        import jsonschema_rs
-
+    def _validators(self) -> jsonschema_rs.ValidatorMap:
         return jsonschema_rs.validator_map_for(self._schema, validate_formats=False, offline=True)
 
     def _faults(
         self, pointer: str, value: Any, path: tuple[str | int, ...], *, every: bool
     ) -> list[_Fault]:
-        import jsonschema_rs
-
         validator = self._validators[pointer]
         if every:
             return [_Fault.of(each, path) for each in validator.iter_errors(value)]

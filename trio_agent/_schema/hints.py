@@ -12,14 +12,14 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import attrs
 import typing_extensions
+from msgspec import Struct
 
 NO_DEFAULT: Any = inspect.Parameter.empty
 
 _QUALIFIERS = (typing.Required, typing.NotRequired, typing_extensions.ReadOnly, typing.Final)
 
 
-@attrs.frozen(eq=False)
-class Field:
+class Field(Struct, frozen=True, eq=False):
     """A parameter of a function, or a field of a class."""
 
     name: str

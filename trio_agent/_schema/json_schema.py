@@ -11,7 +11,6 @@ from typing import Any
 
 from .._core.jsontext import encode, loads
 from .dialect import ADVISORY, standardize, upgrade_bounds, without_advisory_parts
-from .explain import Explainer
 from .fast_subset import reduce_to_subset
 from .schema import Invalid, Schema, clip, json_path, reason
 from .values import to_json
@@ -56,14 +55,16 @@ class Checker:
         try:
             if self.accepts(value):
                 return value
-            message = self._explainer.explain(value)
+            message = self._explain(value)
         except (TypeError, ValueError, RecursionError) as error:
             message = f"$: expected JSON: {reason(error)}"
         raise Invalid(message)
 
     @functools.cached_property
-    def _explainer(self) -> Explainer:
-        return Explainer(standardize(loads(self._text)))
+    def _explain(self) -> Callable[[Any], str]:
+        from .explain import Explainer  # which imports jsonschema-rs
+
+        return Explainer(loads(self._text)).explain
 
 
 def _compile_fast(schema: dict[str, Any]) -> Callable[[Any], bool]:

@@ -12,8 +12,8 @@ from collections import abc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-import attrs
 import typing_extensions
+from msgspec import Struct
 
 from . import shapes
 from .dialect import ADVISORY, subschemas
@@ -53,13 +53,12 @@ def compile_type(hint: Any) -> Schema:
     return reader.compile(reader.read(hint))
 
 
-@attrs.define(eq=False)
-class _Named:
+class _Named(Struct, eq=False):
     """A class or alias that has been read, or is being read."""
 
     hint: Any
     in_union: bool
-    shape: Shape = attrs.field(init=False)
+    shape: Shape = Shape({})  # until it has been read
     reference: Shape | None = None  # set only if it contains itself, and so goes into `$defs`
 
 

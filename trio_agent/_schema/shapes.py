@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
-import attrs
+from msgspec import Struct
 
 from .dialect import ADVISORY, JSON_TYPES
 from .json_schema import Checker
@@ -25,8 +25,7 @@ if TYPE_CHECKING:
     from cattrs import BaseConverter
 
 
-@attrs.frozen(eq=False)
-class Shape:
+class Shape(Struct, frozen=True, eq=False):
     """How one Python type is described to a model, built from JSON, and recognised."""
 
     schema: dict[str, Any]

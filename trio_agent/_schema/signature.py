@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter
 from typing import Annotated, Any, get_args, get_origin
 
-import attrs
+from msgspec import Struct
 
 from .docstrings import split_docstring
 from .hints import Field, enclosing_names, resolve
@@ -19,8 +19,7 @@ from .python_types import TypeReader
 from .structuring import Builder
 
 
-@attrs.frozen(eq=False)
-class Signature:
+class Signature(Struct, frozen=True, eq=False):
     """What a callable takes, and how to call it."""
 
     name: str | None
@@ -93,8 +92,7 @@ def read_signature(fn: Callable[..., Any], is_context: Callable[[Any], bool]) ->
     )
 
 
-@attrs.frozen(eq=False)
-class _Origin:
+class _Origin(Struct, frozen=True, eq=False):
     """The function behind a callable's wrappers: its name, its docstring and its scopes."""
 
     name: str | None
