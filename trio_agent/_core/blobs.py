@@ -18,9 +18,8 @@ import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 
-import attrs
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from . import journal as j
@@ -36,13 +35,12 @@ _members = msgspec.json.Decoder(dict[str, Raw]).decode
 _items = msgspec.json.Decoder(list[Raw]).decode
 
 
-@attrs.define
-class Packed:
+class Packed(Struct):
     """Entries whose large values have been replaced by references."""
 
-    entries: list[bytes] = attrs.Factory(list)
-    blobs: dict[str, bytes] = attrs.Factory(dict)
-    essential: set[str] = attrs.Factory(set)  # the blobs that are more than details
+    entries: list[bytes] = field(default_factory=list)
+    blobs: dict[str, bytes] = field(default_factory=dict)
+    essential: set[str] = field(default_factory=set)  # the blobs that are more than details
 
 
 def pack(entries: Iterable[bytes]) -> Packed:
@@ -130,8 +128,8 @@ def _refer(packed: Packed, value: bytes, kind: str, shape: bytes = b"{%b}") -> b
     return b"\t%b\t" % (shape % f'"{kind}":"{digest}"'.encode())
 
 
-def unpack(entry: bytes, blobs: Mapping[str, bytes], details: bool = True) -> bytes:
-    """`entry` with its large values put back. Raises `ValueError` if one of them is missing."""
+def unpack(text: bytes, blobs: Mapping[str, bytes], details: bool = True) -> bytes:
+    """`text` with its large values put back. Raises `ValueError` if one of them is missing."""
 
     def value_of(reference: re.Match[bytes]) -> bytes:
         if not details and reference[1] == b"detail":
@@ -140,7 +138,12 @@ def unpack(entry: bytes, blobs: Mapping[str, bytes], details: bool = True) -> by
             raise ValueError(f"this run is damaged: its large value {digest} is missing")
         return unpack(value, blobs, details)
 
-    return _REFERENCE.sub(value_of, entry) if b"\t" in entry else entry
+    return _REFERENCE.sub(value_of, text) if b"\t" in text else text
+
+
+def decode_whole(entries: Sequence[bytes], blobs: Mapping[str, bytes]) -> list[j.Entry]:
+    """The entries as they were committed. Raises `ValueError`."""
+    return j.decode_part([unpack(b",".join(entries), blobs)])
 
 
 def decode_without_details(entries: Sequence[bytes], blobs: Mapping[str, bytes]) -> list[j.Entry]:
@@ -148,9 +151,11 @@ def decode_without_details(entries: Sequence[bytes], blobs: Mapping[str, bytes])
     texts = [unpack(entry, blobs, details=False) for entry in entries]
     decoded = j.decode_part(texts)
     for index, (text, entry) in enumerate(zip(texts, decoded, strict=True)):
-        is_result = isinstance(entry, j.CallEnded) and entry.outcome == "completed"
-        if is_result and b'"result":\t' in text:
-            assert isinstance(entry, j.CallEnded)
+        if (
+            isinstance(entry, j.CallEnded)
+            and entry.outcome == "completed"
+            and b'"result":\t' in text
+        ):
             shown = entry.result["shown"]
             entry = replace(entry, result=shown, max_chars=len(shown))
         decoded[index] = j.without_request(entry)

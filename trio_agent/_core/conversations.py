@@ -39,18 +39,27 @@ class History:
     call_ids: frozenset[str] = frozenset()
     notes: Mapping[str, Any] = attrs.Factory(dict)  # kept by history hooks
     starts: Mapping[str, int] = attrs.Factory(dict)  # where each run's messages begin, by its id
+    size: int = 2000  # roughly the bytes that this takes
 
-    def followed_by(self, records: Sequence[Record]) -> "History":
-        if not records:
-            return self
+    async def followed_by(self, runs: Sequence[StoredJournal]) -> tuple["History", Record | None]:
+        """The history once `runs` have been added to it, and the record of the last of them."""
+        if not runs:
+            return self, None
         added: list[Message] = []
-        notes, starts = dict(self.notes), dict(self.starts)
-        for record in records:
-            starts[record.began.run_id] = len(self.messages) + len(added)
-            added += passed_on(record)
+        notes, starts, call_ids, size = dict(self.notes), dict(self.starts), set(), self.size
+        # One record at a time: the garbage collector would visit thousands of them again and again.
+        for count, stored in enumerate(runs, 1):
+            record = await fold(stored, details=False)
+            starts[stored.run_id] = len(self.messages) + len(added)
+            added += (messages := passed_on(record))
             notes |= record.notes
-        call_ids = self.call_ids | {call.id for each in added for call in each.tool_calls}
-        return History(self.messages + tuple(added), call_ids, notes, starts)
+            call_ids.update([call.id for each in messages for call in each.tool_calls])
+            size += sum(map(_size_of, messages))
+            if count % _RUNS_BETWEEN_CHECKPOINTS == 0:
+                await trio.lowlevel.checkpoint()
+        return History(
+            self.messages + tuple(added), self.call_ids | call_ids, notes, starts, size
+        ), record
 
 
 @attrs.frozen
@@ -66,7 +75,6 @@ class Conversation:
 class _Cached:
     earlier: History  # of all but the latest run
     latest_began: bytes  # the first entry of the latest run, which no other run has
-    size: int  # roughly the bytes that this takes
 
 
 class _Cache:
@@ -83,12 +91,12 @@ class _Cache:
     def put(self, name: str, cached: _Cached | None) -> None:
         with self._lock:
             if (old := self._conversations.pop(name, None)) is not None:
-                self._size -= old.size
+                self._size -= old.earlier.size
             if cached is not None:
                 self._conversations[name] = cached
-                self._size += cached.size
+                self._size += cached.earlier.size
             while self._size > _CACHE_BYTES and len(self._conversations) > 1:
-                self._size -= self._conversations.popitem(last=False)[1].size
+                self._size -= self._conversations.popitem(last=False)[1].earlier.size
 
 
 _CACHES: weakref.WeakKeyDictionary[HistoryReader, _Cache] = weakref.WeakKeyDictionary()
@@ -109,19 +117,14 @@ async def read_conversation(store: HistoryReader, name: str, read: ReadHistory) 
         if not runs or runs[0].entries[0] != cached.latest_began:
             cache.put(name, cached := None)
     if cached is None:
-        cached, runs = _Cached(History(), b"", 2000), await read(name, 0)
+        cached, runs = _Cached(History(), b""), await read(name, 0)
         if not runs:
             return Conversation()
 
-    records = []
-    for count, stored in enumerate(runs, 1):
-        records.append(await fold(stored, details=False))
-        if count % _RUNS_BETWEEN_CHECKPOINTS == 0:
-            await trio.lowlevel.checkpoint()
-    earlier = cached.earlier.followed_by(records[:-1])
-    size = cached.size + sum(map(_size_of, earlier.messages[len(cached.earlier.messages) :]))
-    cache.put(name, _Cached(earlier, runs[-1].entries[0], size))
-    return Conversation(earlier.followed_by(records[-1:]), records[-1], runs[-1].held)
+    earlier, _ = await cached.earlier.followed_by(runs[:-1])
+    history, last = await earlier.followed_by(runs[-1:])
+    cache.put(name, _Cached(earlier, runs[-1].entries[0]))
+    return Conversation(history, last, runs[-1].held)
 
 
 def _size_of(message: Message) -> int:

@@ -8,7 +8,7 @@ from typing import Any, overload
 import trio
 
 from . import journal as j
-from .blobs import decode_without_details, unpack
+from .blobs import decode_whole, decode_without_details, unpack
 from .commits import StoredJournal
 from .errors import StoreError
 from .history import sendable
@@ -33,21 +33,20 @@ async def fold(
 def beginning_of(stored: StoredJournal) -> j.Began:
     """The first entry of a whole stored journal. Raises `StoreError`."""
     with _opening(stored.run_id):
-        first = [unpack(entry, stored.blobs) for entry in stored.entries[:1]]
-        return Record.replay(j.decode_entries(first)).began
+        match j.decode_entries([unpack(entry, stored.blobs) for entry in stored.entries[:1]]):
+            case [j.Began() as began]:
+                return began
+        raise ValueError("this run is damaged: its journal has no beginning")
 
 
 async def _fold_rest(record: Record, stored: StoredJournal, details: bool) -> Record:
+    decode = decode_whole if details else decode_without_details
     for start in range(1, len(stored.entries), _SLICE):
         if start > 1:
             await trio.lowlevel.checkpoint()
         part = stored.entries[start : start + _SLICE]
         with _opening(stored.run_id):
-            if details:
-                entries = j.decode_part([unpack(entry, stored.blobs) for entry in part])
-            else:
-                entries = decode_without_details(part, stored.blobs)
-            for entry in entries:
+            for entry in decode(part, stored.blobs):
                 record.apply(entry)
     return record
 
