@@ -81,11 +81,11 @@ class _Follower(AsyncIterator[RunUpdate]):
     interval: float
     past_pauses: bool
     last: RunUpdate | None = None
+    record: Record = attrs.field(init=False)  # set with the first update
 
     async def __anext__(self) -> RunUpdate:
         if (last := self.last) is None:
-            self.last = await self._first()
-            return self.last
+            return await self._first()
         if last.status == "completed" or not (last.status == "running" or self.past_pauses):
             await trio.lowlevel.checkpoint()
             raise StopAsyncIteration
@@ -95,11 +95,10 @@ class _Follower(AsyncIterator[RunUpdate]):
             stored = await self.store.read(self.run_id, last.position)
             if stored is None:
                 raise LookupError(f"run {self.run_id!r} was deleted")
-            seen = len(last._record.messages)
-            fold_on(last._record, entries := stored.whole_entries())
-            update = self._update(last._record, entries, seen, stored.held)
+            seen = len(self.record.messages)
+            fold_on(self.record, entries := stored.whole_entries())
+            update = self._update(entries, seen, stored.held)
             if update.entries or update.orphaned != last.orphaned:
-                self.last = update
                 return update
             if not stored.held and current_sources().is_virtual:
                 poller.slow_down()
@@ -114,14 +113,16 @@ class _Follower(AsyncIterator[RunUpdate]):
             )
         entries = stored.whole_entries()
         known = entries[: self.start or None]
-        record = snapshot_of(await open_run(self.store, attrs.evolve(stored, entries=known))).record
+        run = await open_run(self.store, attrs.evolve(stored, entries=known))
+        self.record = record = snapshot_of(run).record
         seen = len(record.messages if self.start else record.inherited)
         fold_on(record, entries[len(known) :])
-        return self._update(record, entries[self.start :], seen, stored.held)
+        return self._update(entries[self.start :], seen, stored.held)
 
-    def _update(self, record: Record, entries: Sequence[bytes], seen: int, held: bool) -> RunUpdate:
-        status = status_of(record)
+    def _update(self, entries: Sequence[bytes], seen: int, held: bool) -> RunUpdate:
+        record, status = self.record, status_of(self.record)
         orphaned = status == "running" and not held
         messages = tuple(record.messages[seen:])
         position = len(record.journal)
-        return RunUpdate(position, entries, messages, status, orphaned, record, self.store)
+        self.last = RunUpdate(position, entries, messages, status, orphaned, record, self.store)
+        return self.last

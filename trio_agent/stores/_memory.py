@@ -19,10 +19,9 @@ from .._core.sources import current_sources
 from .._core.store import Store
 from .._tools.checks import check_count
 from ._rules import (
+    check_filters,
     check_finite_seconds,
-    check_status,
     check_text,
-    check_time,
     conflict,
     labels,
     no_such_run,
@@ -226,13 +225,7 @@ class MemoryStore(Store):
         after: RunSummary | None = None,
     ) -> builtins.list[RunSummary]:
         await trio.lowlevel.checkpoint()
-        status = None if status is None else check_status(status)
-        agent_id = None if agent_id is None else check_text("agent_id", agent_id)
-        limit = None if limit is None else check_count("limit", limit, least=0)
-        conversation = None if conversation is None else check_text("conversation", conversation)
-        if updated_before is not None:
-            check_time("updated_before", updated_before)
-        due_by = None if due_by is None else check_time("due_by", due_by)
+        check_filters(status, agent_id, conversation, updated_before, due_by, limit)
         wanted, now = labels(metadata), current_sources().now()
         with self._lock:
             only_running = bool(orphaned) or status == "running"

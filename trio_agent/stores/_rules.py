@@ -9,7 +9,7 @@ from typing import Any
 from .._core.commits import Commit
 from .._core.errors import RunConflictError
 from .._core.run import RunStatus
-from .._tools.checks import check_seconds, check_type
+from .._tools.checks import check_count, check_seconds, check_type
 
 
 def check_finite_seconds(name: str, value: float) -> float:
@@ -23,10 +23,26 @@ def check_text(name: str, value: str) -> str:
     return value
 
 
-def check_status(status: str) -> RunStatus:
-    if status not in list(RunStatus):
+def check_filters(
+    status: str | None,
+    agent_id: str | None,
+    conversation: str | None,
+    updated_before: float | None,
+    due_by: float | None,
+    limit: int | None,
+) -> None:
+    """Check the arguments of `Store.list`."""
+    if status not in (None, *RunStatus):
         raise ValueError(f"status must be one of {', '.join(RunStatus)}, not {status!r}")
-    return RunStatus(status)
+    check_type("agent_id", agent_id, str | None, "a str")
+    check_type("conversation", conversation, str | None, "a str")
+    for name, time in ("updated_before", updated_before), ("due_by", due_by):
+        if isinstance(time, bool) or not isinstance(time, int | float | None):
+            raise TypeError(f"{name} must be seconds since the epoch, not {type(time).__name__}")
+        if time is not None and math.isnan(time):
+            raise ValueError(f"{name} must be seconds since the epoch, not NaN")
+    if limit is not None:
+        check_count("limit", limit, least=0)
 
 
 def labels(metadata: Mapping[str, Any] | None) -> set[str]:
@@ -55,14 +71,6 @@ def run_is_over(run_id: str, status: str) -> RunConflictError:
     ended = status in ("completed", "cancelled")
     why = f"it is {status}" if ended else "its conversation has continued without it"
     return RunConflictError(f"run {run_id!r} is over: {why}")
-
-
-def check_time(name: str, value: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{name} must be seconds since the epoch, not {type(value).__name__}")
-    if math.isnan(value):
-        raise ValueError(f"{name} must be seconds since the epoch, not NaN")
-    return float(value)
 
 
 def conflict(commit: Commit) -> RunConflictError:

@@ -17,7 +17,7 @@ from .._core.run import RunStatus
 from .._core.sources import current_sources
 from .._core.store import Store
 from .._tools.checks import check_count
-from ._rules import check_status, check_text, check_time, conflict, labels, no_such_run, run_is_over
+from ._rules import check_filters, check_text, conflict, labels, no_such_run, run_is_over
 from ._tables import HAS_LATER_RUN, SEPARATOR, Dialect, Row, held, key
 from ._threads import Job, Workers, finish
 
@@ -204,28 +204,29 @@ class SqlStore(Store):
         limit: int | None = None,
         after: RunSummary | None = None,
     ) -> builtins.list[RunSummary]:
+        check_filters(status, agent_id, conversation, updated_before, due_by, limit)
         orphan = f"(r.status = 'running' AND r.expires_at <= {self._database.dialect.now})"
         tables, order, tests = "trio_agent_runs AS r", "r.number", []
         values: dict[str, Any] = {}
         if status is not None:
             tests.append("r.status = :status")
-            values["status"] = check_status(status).value
+            values["status"] = RunStatus(status).value
         if agent_id is not None:
             tests.append("r.agent = :agent")
-            values["agent"] = key(check_text("agent_id", agent_id))
+            values["agent"] = key(agent_id)
         if orphaned is not None:
             tests.append(orphan if orphaned else f"NOT {orphan}")
         if conversation is not None:
             tests.append("r.conversation = :conversation")
-            values["conversation"] = key(check_text("conversation", conversation))
+            values["conversation"] = key(conversation)
         if updated_before is not None:
             tests.append("r.updated_at < :updated_before")
-            values["updated_before"] = check_time("updated_before", updated_before)
+            values["updated_before"] = float(updated_before)
         if due_by is not None:
             # The lower bound makes a planner that has no statistics expect few rows.
             tests.append("r.due_at BETWEEN -1e308 AND :due_by")
             tests.append(f"NOT {held(self._database.dialect, 'r')}")
-            values["due_by"] = check_time("due_by", due_by)
+            values["due_by"] = float(due_by)
         for index, label in enumerate(labels(metadata)):
             values[f"label{index}"] = label
             if index == 0:
@@ -242,7 +243,6 @@ class SqlStore(Store):
             SELECT r.about, r.status, r.created_at, r.updated_at, {orphan}, r.number, r.due_at
             FROM {tables} WHERE {" AND ".join([*tests, f"{order} < :before"])}
             ORDER BY {order} DESC LIMIT :page"""
-        limit = None if limit is None else check_count("limit", limit, least=0)
         before = 2**63 - 1 if after is None else after.number
         found: list[RunSummary] = []
         while True:
