@@ -7,7 +7,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import trio
 
@@ -20,6 +20,8 @@ from .._tools.checks import check_count
 from ._rules import check_filters, check_text, conflict, labels, no_such_run, run_is_over
 from ._tables import HAS_LATER_RUN, SEPARATOR, Dialect, Row, held, key
 from ._threads import Job, Workers, finish
+
+T = TypeVar("T")
 
 READERS = 3
 _BATCH_COMMITS = 1000
@@ -111,19 +113,20 @@ class SqlStore(Store):
         _retry(attempt, jobs)
 
     async def _query(self, statement: str, **parameters: Any) -> builtins.list[Any]:
-        def query() -> list[Any]:
-            # A cancelled commit may still be applied, so a query about its run waits for it.
-            if any(
-                job.abandoned and job.request.id == parameters.get("id") for job in self._writing
-            ):
-                raise Unavailable(
-                    "the database did not answer an earlier commit to this run: check that it is "
-                    "up and not overloaded, then try again"
-                )
-            return self._database.query(statement, parameters)
+        return await self._in_reader(lambda: self._fetch(statement, parameters))
 
-        rows: list[Any] = await self._readers.run(query, self.timeout)
-        return rows
+    async def _in_reader(self, work: Callable[[], builtins.list[T]]) -> builtins.list[T]:
+        found: list[T] = await self._readers.run(work, self.timeout)
+        return found
+
+    def _fetch(self, statement: str, parameters: Mapping[str, Any]) -> builtins.list[Any]:
+        # A cancelled commit may still be applied, so a query about its run waits for it.
+        if any(job.abandoned and job.request.id == parameters.get("id") for job in self._writing):
+            raise Unavailable(
+                "the database did not answer an earlier commit to this run: check that it is "
+                "up and not overloaded, then try again"
+            )
+        return self._database.query(statement, parameters)
 
     async def read(self, run_id: str, start: int = 0) -> StoredJournal | None:
         check_count("start", start, least=0)
@@ -147,8 +150,8 @@ class SqlStore(Store):
         """The journals of the runs `r` that meet the condition `runs`, in the order of turns."""
         # One statement, so that all of it sees the same moment. The rows are sorted here, because a
         # database sends nothing until it has sorted them all, on disk if they are large.
-        rows = await self._query(
-            f"""WITH r AS MATERIALIZED (
+        statement = f"""
+            WITH r AS MATERIALIZED (
                 SELECT number, turn, length, about, cancel_request,
                     CASE WHEN {held(self._database.dialect, "r")} THEN 1 ELSE 0 END AS held
                 FROM trio_agent_runs AS r WHERE {runs})
@@ -161,12 +164,12 @@ class SqlStore(Store):
             UNION ALL SELECT 'blob', 0, 0, digest, data, NULL, NULL FROM trio_agent_blobs
                 WHERE digest IN (
                     SELECT u.digest FROM r CROSS JOIN trio_agent_blob_uses AS u
-                    WHERE u.run = r.number AND u.length > :start AND u.essential >= :essential)""",
-            start=start,
-            essential=int(not details),
-            **parameters,
+                    WHERE u.run = r.number AND u.length > :start AND u.essential >= :essential)"""
+        parameters |= {"start": start, "essential": int(not details)}
+        # The rows are put together in the thread too, since a conversation may have very many.
+        return await self._in_reader(
+            lambda: _journals_from(self._fetch(statement, parameters), start)
         )
-        return _journals_from(rows, start)
 
     async def post(self, run_id: str, mail: Delivery | CancelRequest) -> bool:
         values: dict[str, Any] = {"id": key(check_text("run_id", run_id)), "stamp": _new_stamp()}
