@@ -21,7 +21,7 @@ from typing_extensions import TypeAliasType, TypedDict
 
 from trio_agent._schema.compile import compile_schema
 from trio_agent._schema.schema import Invalid
-from trio_agent._schema.values import to_json
+from trio_agent._schema.values import MAX_DEPTH, to_json
 
 T = TypeVar("T")
 UserId = NewType("UserId", int)
@@ -81,6 +81,11 @@ class Scaled:
 class Query(TypedDict):
     since: date
     limit: NotRequired[int]
+
+
+class Pen(TypedDict, total=False):
+    area: float
+    cat: Cat
 
 
 class Span(NamedTuple):
@@ -179,6 +184,11 @@ def test_a_type_is_built_from_json_and_survives_a_round_trip(hint, data, expecte
         (Span, [], "$: expected at least 1 items"),
         (Query, {"since": TEXT, "other": 1}, 'such as ["other"]'),
         (list[Cat], [{"kind": "cat", "_lives": 10}], "$[0]: expected a valid Cat ("),
+        (Box[float], {"items": [1, 10**400]}, "$.items[1]: expected a number that fits a float"),
+        (Pen, {"area": 10**400}, "$.area: expected a number that fits a float"),
+        (Pen, {"cat": {"kind": "cat", "_lives": 10}}, "$.cat: expected a valid Cat ("),
+        (Cat | Dog, {"kind": "cat", "_lives": 10}, "$: expected a valid Cat ("),
+        (tuple[int, Cat], [1, {"kind": "cat", "_lives": 10}], "$[1]: expected a valid Cat ("),
         (Cat | Dog, {"kind": "cat", "_lives": ""}, '$._lives: expected integer, got ""'),
         (Folder, {"Size": "1"}, '$.Size: expected integer, got "1"'),
         (list[Folder], [{"Size": 13}], "$[0].Size: Value error, unlucky, got 13"),
@@ -189,6 +199,20 @@ def test_nothing_is_coerced_and_a_refusal_says_where(hint, data, message):
     with pytest.raises(Invalid) as caught:
         compile_schema(hint).validate(data)
     assert message in str(caught.value)
+
+
+def test_a_recursive_type_is_built_to_the_deepest_nesting_that_is_allowed():
+    @dataclasses.dataclass
+    class Link:
+        next: Link | None
+
+    data = None
+    for _ in range(MAX_DEPTH):
+        data = {"next": data}
+    link = compile_schema(Link).validate(data)
+    for _ in range(MAX_DEPTH):
+        link = link.next
+    assert link is None
 
 
 def test_a_class_validator_is_the_cause_of_the_refusal():
