@@ -2,10 +2,12 @@
 
 import ast
 import contextlib
+import gc
 import json
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from typing import Any, Literal, NewType
 
@@ -462,3 +464,15 @@ async def test_a_scripts_calls_are_undone_even_if_another_tool_that_it_used_has_
     run = await pause_and_take_away_a_tool(bank := Bank(), code)
     await bank.agent().continue_run(run, client=ScriptedClient("ok"), rejections=["s"])
     assert bank.ledger == [("send", "Ada"), ("hold", 1), ("release", 1)]
+
+
+@pytest.mark.parametrize("ending", ["", "1 / 0", "await pay(n=1)"], ids=["ends", "fails", "pauses"])
+async def test_nothing_of_a_script_stays_in_memory(ending):
+    bank = Bank()
+    await bank.agent().run("go", client=writes(f"await hold(n=1)\n{ending}"))
+    held = weakref.ref(bank)
+    del bank
+    with trio.fail_after(10):  # a thread may still be letting go of its last job
+        while held() is not None:
+            gc.collect()
+            await trio.sleep(0.05)

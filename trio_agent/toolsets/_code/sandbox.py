@@ -152,6 +152,8 @@ class Sandbox:
 
     def close(self) -> None:
         with self._lock, contextlib.suppress(monty.MontyError):
+            # A snapshot refers to `_print`, and the garbage collector cannot see into it.
+            self._snapshot = None
             self._resources.close()
 
     async def advance(self, answers: Mapping[int, Any]) -> list[Request] | Finished:
