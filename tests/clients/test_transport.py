@@ -145,7 +145,7 @@ async def test_a_key_in_the_query_is_sent_and_not_logged(caplog):
             await client.generate(HELLO)
         assert client.base_url == f"{server.url}/v1"
     assert server.requests[0].target == "/v1/chat/completions?api-key=hunter2"
-    assert ("/v1/chat/completions" in caplog.text, "hunter2" in caplog.text) == (True, False)
+    assert ("send_request" in caplog.text, "hunter2" in caplog.text) == (True, False)
 
 
 async def test_a_cookie_from_one_reply_is_not_sent_with_the_next_request():

@@ -448,7 +448,7 @@ async def test_streamed_arguments_end_as_the_call_that_ran(autojump_clock):
 
 
 @pytest.mark.parametrize("streams", [1, 100])
-async def test_a_busy_process_merges_tokens_but_sends_the_first_at_once(streams, autojump_clock):
+async def test_a_busy_process_joins_the_tokens_that_arrive_together(streams, autojump_clock):
     async def read(thread):
         async def send(message):
             for delta in re.findall(rb'"delta":"(x+)"', message.get("body", b"")):
@@ -457,15 +457,11 @@ async def test_a_busy_process_merges_tokens_but_sends_the_first_at_once(streams,
         writes = all_writes[thread] = []
         await call(app, Chat(None, thread).body("Go"), send)
 
-    all_writes, client = {}, ScriptedClient(Streamed(1, *["x", 0.02] * 12), repeat=True)
+    all_writes, client = {}, ScriptedClient(Streamed(1, "x", *[1, "xx", "x"] * 2), repeat=True)
     app = create_app(create_agent(id="a"), client=client)
     async with trio.open_nursery() as nursery:
         for number in range(streams):
             nursery.start_soon(read, str(number))
 
-    for writes in all_writes.values():
-        times = [time for length, time in writes for _ in range(length)]
-        delays = [time - (1 + 0.02 * number) for number, time in enumerate(times)]
-        assert (len(times), writes[0]) == (12, (1, 1))
-        assert max(delays) <= (1e-6 if streams < _sse.BUSY_RESPONSES else 0.0601)
-        assert len(writes) == 12 if streams == 1 else len(writes) <= 6
+    joined, apart = [(1, 1), (3, 2), (3, 3)], [(1, 1), (2, 2), (1, 2), (2, 3), (1, 3)]
+    assert [*all_writes.values()] == [apart if streams < _sse.BUSY_RESPONSES else joined] * streams

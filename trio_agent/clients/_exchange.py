@@ -57,7 +57,7 @@ class Exchange:
         self.headers: dict[str, str] = {}
         self.scope = trio.CancelScope()
         self._codec = codec
-        self._reply = reply
+        self.reply = reply
         self._limits = limits
         self._stream = stream
         self._on_accepted = on_accepted
@@ -70,6 +70,11 @@ class Exchange:
         self._renew_at = -math.inf
         # A plain reply sends nothing until it is finished, so its silence is no sign of trouble.
         self.scope.deadline = min(self._ends_at, now + limits.silence if stream else math.inf)
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether the reply has turned out to be a stream of events."""
+        return self._framing is not None
 
     def start(self, status: int, headers: dict[str, str]) -> None:
         """Receive the status and the headers, whose names are in lower case."""
@@ -95,14 +100,14 @@ class Exchange:
             return
         now = trio.current_time()
         for name, data in self._framing.feed(chunk):
-            if self._reply.read_event(name, data):
+            if self.reply.read_event(name, data):
                 self._progress_at = now
-        if self._reply.complete:
+        if self.reply.complete:
             self.scope.deadline = min(self._ends_at, self._progress_at + _LINGER_SECONDS)
         elif now >= self._renew_at:
             # Moving a deadline costs as much as reading an event, so a burst moves it only once.
             limits = self._limits
-            self._renew_at = now + min(0.05, limits.silence / 100)
+            self._renew_at = now + min(1, limits.silence / 100)
             self.scope.deadline = min(
                 self._ends_at, now + limits.silence, self._progress_at + limits.no_progress
             )
@@ -114,24 +119,24 @@ class Exchange:
         if error is not None:
             # A connection that breaks after the last event has lost nothing. An error with a
             # status was reported by the provider, and counts even then.
-            if not self._reply.complete or error.status is not None:
+            if not self.reply.complete or error.status is not None:
                 raise error
         elif self.scope.cancelled_caught:
-            if not self._reply.complete:
+            if not self.reply.complete:
                 raise self._timeout_error()
         elif self._framing is None:
-            self._reply.read_body(parse(b"".join(self._chunks)))
+            self.reply.read_body(parse(b"".join(self._chunks)))
         else:
             for name, data in self._framing.close():
-                self._reply.read_event(name, data)
+                self.reply.read_event(name, data)
             if self._is_known_whole():
-                self._reply.read_end()
+                self.reply.read_end()
 
     def _is_known_whole(self) -> bool:
         # Without either header, a body ends when the connection closes, which is also how a cut
         # looks. Then the evidence is the usage, which providers send last.
         has_length = "content-length" in self.headers or "transfer-encoding" in self.headers
-        return has_length or self._reply.usage.total_tokens > 0
+        return has_length or self.reply.usage.total_tokens > 0
 
     def _timeout_error(self) -> ModelError:
         if self.scope.deadline < self._ends_at:

@@ -53,8 +53,8 @@ class Report:
             if self._reveals_state:
                 nursery.start_soon(self._watch_state, live)
             async for event in live.stream.events(nested=True):
-                if outbox.must_wait():
-                    await outbox.wait()
+                if outbox.is_full():
+                    await outbox.wait_for_room()
                 tell(event)
                 if isinstance(event, _DELTAS):
                     continue

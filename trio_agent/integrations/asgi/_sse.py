@@ -1,8 +1,7 @@
 """One response of server-sent events.
 
-A write costs far more than the bytes in it. So when a process has many responses open, those
-that are in the middle of a text wait for a shared tick, and then send all that has arrived as one
-event in one write. The first piece of a text never waits, and a quiet process does not wait at all.
+A write costs far more than the bytes in it, so each one takes all the events that are waiting. When
+a process has many responses open, it also joins the waiting pieces of a text into one event.
 """
 
 import contextvars
@@ -20,7 +19,6 @@ Headers = Sequence[tuple[bytes, bytes]]
 KEEP_ALIVE = 15.0
 SEND_TIMEOUT = 60.0
 BUSY_RESPONSES = 8  # with fewer than this open, each piece of text is sent by itself
-_TICK = 0.06  # the longest that text waits, in seconds
 _BACKLOG = 256  # events that may wait for a slow reader, before their producer waits too
 _PIECE_BYTES = 2**16  # each has `SEND_TIMEOUT`, so a slow reader is not taken for a stalled one
 _UNWIND_TIMEOUT = 1
@@ -30,40 +28,7 @@ _HEADERS = (
     (b"x-accel-buffering", b"no"),
     (b"x-content-type-options", b"nosniff"),
 )
-
-
-@attrs.define
-class _Pace:
-    """What the responses of one event loop share."""
-
-    responses: int = 0
-    _ticking: bool = False
-    _waiting: trio.lowlevel.ParkingLot = attrs.Factory(trio.lowlevel.ParkingLot)
-
-    @property
-    def is_busy(self) -> bool:
-        return self.responses >= BUSY_RESPONSES
-
-    async def wait_for_tick(self) -> None:
-        """The first task to wait keeps the time for all of them."""
-        if self._ticking:
-            await self._waiting.park()
-            return
-        self._ticking = True
-        try:
-            await trio.sleep(_TICK)
-        finally:
-            self._ticking = False
-            self._waiting.unpark_all()
-
-
-_PACE = trio.lowlevel.RunVar[_Pace | None]("trio_agent.asgi.pace", None)
-
-
-def _current_pace() -> _Pace:
-    if (pace := _PACE.get()) is None:
-        _PACE.set(pace := _Pace())
-    return pace
+_OPEN_RESPONSES = trio.lowlevel.RunVar("trio_agent.asgi.open_responses", 0)
 
 
 @attrs.define
@@ -81,8 +46,6 @@ class Outbox:
     def __init__(self) -> None:
         self.closed = False
         self._events: list[Json | _Text | bytes] = []
-        self._in_text = False  # whether the last write ended with a piece of text
-        self._pace = _current_pace()
         self._writer = trio.lowlevel.ParkingLot()
         self._producer = trio.lowlevel.ParkingLot()
 
@@ -95,19 +58,16 @@ class Outbox:
     def add_text(self, event: Json, field: str, text: str) -> None:
         """Add `event` with `text` as its `field`. Pieces for one `event` object may be merged."""
         last = self._events[-1] if self._events else None
-        if type(last) is _Text and last.event is event and self._pace.is_busy:
+        if type(last) is _Text and last.event is event and _OPEN_RESPONSES.get() >= BUSY_RESPONSES:
             last.pieces.append(text)
         else:
             self.add(_Text(event, field, [text]))
 
-    def must_wait(self) -> bool:
-        """Whether the producer should call `wait` before it adds more."""
-        if self._events:
-            return len(self._events) >= _BACKLOG
-        return self._in_text and self._pace.is_busy
+    def is_full(self) -> bool:
+        return len(self._events) >= _BACKLOG
 
-    async def wait(self) -> None:
-        await (self._producer.park() if self._events else self._pace.wait_for_tick())
+    async def wait_for_room(self) -> None:
+        await self._producer.park()
 
     def close(self) -> None:
         self.closed = True
@@ -118,7 +78,6 @@ class Outbox:
         while not self._events and not self.closed:
             await self._writer.park()
         events, self._events = self._events, []
-        self._in_text = bool(events) and type(events[-1]) is _Text
         if len(events) >= _BACKLOG:
             self._producer.unpark_all()
         return b"".join(map(_frame, events))
@@ -154,8 +113,7 @@ async def serve_events(
         if not writer.ending:
             nursery.cancel_scope.cancel()
 
-    pace = _current_pace()
-    pace.responses += 1
+    _OPEN_RESPONSES.set(_OPEN_RESPONSES.get() + 1)
     try:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(watch)
@@ -163,7 +121,7 @@ async def serve_events(
             await writer.run()
             nursery.cancel_scope.cancel()
     finally:
-        pace.responses -= 1
+        _OPEN_RESPONSES.set(_OPEN_RESPONSES.get() - 1)
 
 
 @attrs.define

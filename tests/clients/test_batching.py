@@ -1,0 +1,128 @@
+"""Reading several tokens at a time, on real sockets and a clock that the test moves."""
+
+import ssl
+
+import pytest
+import trio
+import trio.testing
+
+from trio_agent.clients import open_client
+
+from .replies import chat_delta
+from .server import HELLO, STREAM_HEAD, Collector, chunk, serve, sse
+from .test_tls_and_proxies import certified
+
+TOKEN = chunk(sse(chat_delta(content="a")))
+END = chunk(sse(chat_delta("stop"), "[DONE]")) + chunk(b"")
+
+
+class SteppedClock(trio.abc.Clock):
+    """Looks like a real clock, but moves only when it is told to."""
+
+    now = 0
+
+    def start_clock(self):
+        pass
+
+    def current_time(self):
+        return self.now
+
+    def deadline_to_sleep_time(self, deadline):
+        return deadline - self.now
+
+    def jump(self, seconds):
+        self.now += seconds
+
+
+class Timed(Collector):
+    def text(self, delta):
+        self.said.append(round(1000 * trio.current_time()))
+
+
+@pytest.fixture
+def arrivals(monkeypatch):
+    """For each stream, the milliseconds at which it gave tokens that were sent `gap` apart."""
+
+    async def connect(**options):  # Unlike TCP, a socket pair delivers before `send` returns.
+        ours, theirs = map(trio.SocketStream, trio.socket.socketpair())
+        servers.append(theirs)
+        await theirs.send_all(STREAM_HEAD)
+        return ours
+
+    async def main(sinks, gap, tokens, options):
+        async with (
+            open_client("chat:m", "http://127.0.0.1:1", **options) as client,
+            trio.open_nursery() as nursery,
+        ):
+            for sink in sinks:
+                nursery.start_soon(client.generate, HELLO, sink)
+            await trio.testing.wait_all_tasks_blocked()
+            for _ in range(tokens):
+                for server in servers:
+                    await server.send_all(TOKEN)
+                await trio.testing.wait_all_tasks_blocked()
+                trio.lowlevel.current_clock().jump(gap / 1000 + 1e-9)
+                await trio.testing.wait_all_tasks_blocked()
+            nursery.cancel_scope.cancel()
+        while servers:
+            await servers.pop().aclose()
+
+    def arrivals(streams, gap, tokens, clock=SteppedClock, **options):
+        sinks = [Timed() for _ in range(streams)]
+        trio.run(main, sinks, gap, tokens, options, clock=clock())
+        return [sink.said for sink in sinks]
+
+    servers = []
+    monkeypatch.setattr(trio, "open_tcp_stream", connect)
+    return arrivals
+
+
+def test_many_streams_are_read_four_tokens_at_a_time_after_the_first(arrivals):
+    assert arrivals(25, gap=20, tokens=9) == [[0, 20, *[100] * 3, *[180] * 4]] * 25
+
+
+@pytest.mark.parametrize(("streams", "gap"), [(1, 20), (25, 100)])
+def test_tokens_that_come_slowly_do_not_wait(arrivals, streams, gap):
+    assert arrivals(streams, gap, tokens=5) == [[gap * n for n in range(5)]] * streams
+
+
+def test_one_fast_stream_waits_eight_milliseconds(arrivals):
+    (times,) = arrivals(1, gap=3, tokens=9)
+    assert times == [0, 3, 6, 9, 18, 18, 27, 27, 27]
+
+
+def test_a_stream_does_not_wait_for_a_virtual_clock_or_near_its_deadline(arrivals):
+    at_once = [[20 * n for n in range(5)]] * 10
+    assert arrivals(10, gap=20, tokens=5, clock=trio.testing.MockClock) == at_once
+    assert arrivals(10, gap=20, tokens=5, idle_timeout=0.5) == at_once
+
+
+async def test_the_tls_records_of_one_read_are_published_in_one_step():
+    class Steps(trio.abc.Instrument):
+        count = 0
+
+        def before_task_step(self, task):
+            self.count += 1
+
+    class Sink(Collector):
+        def text(self, delta):
+            self.said.append(steps.count)
+
+    async def reply(stream, received):
+        socket, records = stream.transport_stream, trio.testing.MemorySendStream()
+        stream.transport_stream = records
+        for piece in (STREAM_HEAD, *[TOKEN] * 20, END):
+            await stream.send_all(piece)
+        stream.transport_stream = socket
+        await socket.send_all(records.get_data_nowait())
+
+    authority, context = certified("127.0.0.1")
+    authority.configure_trust(ours := ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    async with (
+        serve(reply, tls=context) as server,
+        open_client("chat:m", server.url, ssl_context=ours) as client,
+    ):
+        trio.lowlevel.add_instrument(steps := Steps())
+        await client.generate(HELLO, sink := Sink())
+        trio.lowlevel.remove_instrument(steps)
+    assert (len(sink.said), len(set(sink.said))) == (20, 1)
