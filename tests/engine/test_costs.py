@@ -8,7 +8,7 @@ import attrs
 import pytest
 import trio
 
-from trio_agent import Final, ModelResponse, ToolCall, create_agent, tool
+from trio_agent import Final, ModelResponse, ToolCall, ToolContext, create_agent, tool
 from trio_agent.stores import MemoryStore
 
 
@@ -154,6 +154,30 @@ async def test_a_stored_step_of_one_call_takes_two_commits(autojump_clock):
 async def test_calls_that_start_or_end_together_share_their_commits(autojump_clock):
     await AGENT.run("go", client=Model(50, 16), store=(store := CountingStore()))
     assert store.commits <= 4 * 50 + 2  # Trio's order may split the starts in two, and the ends
+
+
+async def test_a_nested_calls_end_shares_a_commit_with_the_next_start(autojump_clock):
+    @tool(durable=True)
+    async def many(query: str, context: ToolContext):
+        for _ in range(50):
+            await context.call(lookup, {"query": query})
+
+    store = CountingStore()
+    await attrs.evolve(AGENT, tools=[many]).run("go", client=Model(name="many"), store=store)
+    assert store.commits <= 50 + 4
+
+
+async def test_a_nested_calls_end_is_saved_while_its_durable_tool_waits(autojump_clock):
+    @tool(durable=True)
+    async def slow(query: str, context: ToolContext):
+        await context.call(lookup, {"query": query})
+        await trio.sleep(0.01)
+        saved = await store.load(context.run_id)
+        return saved.timeline.calls["c0_0"].calls[0].result
+
+    store = CountingStore()
+    run = await attrs.evolve(AGENT, tools=[slow]).run("go", client=Model(name="slow"), store=store)
+    assert run.steps[0].tool_results[0].result == {"found": "q"}
 
 
 def test_defining_an_agent_imports_none_of_the_slow_libraries():

@@ -61,6 +61,9 @@ def deeper_than(limit: int, value: object, text: str | bytes) -> bool:
     """
     if len(text) <= 2 * limit or not isinstance(value, dict | list):
         return False
+    items = value.values() if isinstance(value, dict) else value
+    if limit and {dict, list}.isdisjoint(map(type, items)):
+        return False  # it is flat, however long its strings are
     data = text.encode(errors="replace") if isinstance(text, str) else text
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")

@@ -23,6 +23,7 @@ from .._core.store import Store, too_slow, use_store
 from .control import Control
 
 _SMALL_STATE = 1000  # bytes. A state that is no larger is stored whole, to be easy to read.
+_GATHER_TICKS = 3  # passes of Trio's scheduler, which wait for no I/O and no timer
 
 
 class Writer:
@@ -129,6 +130,7 @@ class StoreWriter(Writer):
                     if self._saved >= self._wanted:
                         with trio.move_on_at(self._renew_at):
                             await self._work.park()
+                    await self._let_more_arrive()
                     before = self._saved
                     await (self.claim() if self._renew_at == math.inf else self._commit())
                     if self._saved > before:
@@ -187,6 +189,13 @@ class StoreWriter(Writer):
 
     def _has_ended(self) -> bool:
         return self.record.ended is not None or self.record.released
+
+    async def _let_more_arrive(self) -> None:
+        """Unless someone waits, let a call's end share its commit with the next call's start."""
+        for _ in range(_GATHER_TICKS):
+            if self._committed:
+                return
+            await trio.lowlevel.checkpoint()
 
     async def _commit(self, **fields: Any) -> None:
         commit = next_commit(self.record, self._saved, **fields)
