@@ -2,12 +2,15 @@ import dataclasses
 
 import attrs
 import pytest
+import trio
 
 from trio_agent import (
     ModelError,
+    ModelResponse,
     Run,
     ToolCall,
     ToolContext,
+    Usage,
     create_agent,
     step_count_is,
     tool,
@@ -150,3 +153,43 @@ async def test_a_conversation_with_a_handoff_a_search_and_a_short_history_replay
         run = await first.run(text, client=client, store=store, conversation="c")
     assert len(client.requests[-1].messages) < len(run.messages) - 1
     assert (await replay(first, await store.load(run.id))).messages == run.messages
+
+
+@tool
+async def read_page(number: int):
+    return "words " * 200
+
+
+def reads(number, input_tokens=0):
+    call = ToolCall(f"c{number}", "read_page", {"number": number})
+    return ModelResponse("", [call], Usage(input_tokens=input_tokens))
+
+
+async def test_a_trimmed_run_that_paused_replays_though_the_provider_counted_more_tokens():
+    agent = create_agent(
+        id="a", tools=[read_page], shape_history=trim_history(2000), stop_when=step_count_is(4)
+    )
+    client = ScriptedClient(reads(1), reads(2), reads(3), reads(4, input_tokens=1900), "Done.")
+    run = await agent.run("Read.", client=client)
+    run = await agent.continue_run(run, client=client)
+    assert (await replay(agent, run)).output == "Done."
+
+
+async def test_a_run_replays_if_a_request_that_was_trimmed_was_then_interrupted():
+    def steer(request):
+        stream.send("Read on.")
+        return reads(1)
+
+    async def read_until_trimmed(request):
+        if not any(each.from_library for each in request.messages):
+            return reads(len(client.requests))
+        if request.messages[-1].text != "Stop.":
+            stream.send("Stop.", interrupt=True)
+            await trio.sleep_forever()
+        return "Done."
+
+    agent = create_agent(id="a", tools=[read_page], shape_history=trim_history(1500))
+    client = ScriptedClient(steer, read_until_trimmed, repeat=True)
+    async with agent.stream("Read.", client=client) as stream:
+        run = await stream.result()
+    assert (await replay(agent, run)).output == "Done."

@@ -101,7 +101,13 @@ class _Replay:
         __tracebackhide__ = True
         # What a request leaves in the journal before its reply. Today's hooks start without it.
         lead_up: list[j.Entry] = []
+        has_new_notes = False
         for entry in self._saved.journal[1:]:
+            if isinstance(entry, j.Noted | j.Replied):
+                has_new_notes = isinstance(entry, j.Noted)
+            elif isinstance(entry, j.InputTaken) and has_new_notes:
+                # An interrupted request is not built again, so the hook must read what that noted.
+                self._scratch.pop((), None)
             if isinstance(j.innermost(entry), j.Noted | j.Spent | j.RequestFailed):
                 lead_up.append(entry)
                 continue
@@ -129,6 +135,7 @@ class _Replay:
             return replace(entry, entry=await self._check(entry.entry, (*path, entry.call_id)))
         if isinstance(entry, j.Resumed):
             self._asked.pop(path, None)
+            self._scratch.pop(path, None)  # as in the run, where it lasted for one continuation
             if not path:
                 self._agent = override(self._first, self._options, entry).agent
         if not isinstance(entry, j.Replied | j.CallStarted | j.CallEnded | j.Ended):
