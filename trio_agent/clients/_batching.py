@@ -20,7 +20,7 @@ _LARGE_READ_BYTES = 2**14
 # With fewer seconds than this to its deadline, a stream does not pause.
 _MARGIN = 1
 # Streams that wake together share the cost of the scheduler, but wait for each other's work.
-_GROUP_SIZE = 20
+_GROUP_SIZE = 10
 
 
 @attrs.define

@@ -2,12 +2,17 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Generic, TypeVar
 
 from .._core.messages import Message
 
 T = TypeVar("T")
+
+
+class _Entry(weakref.ref[Message], Generic[T]):
+    __slots__ = ("key", "value")
+    key: int
+    value: T
 
 
 class MessageCache(Generic[T]):
@@ -18,21 +23,18 @@ class MessageCache(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self._values: dict[int, T] = {}
-        self._watchers: dict[int, weakref.ref[Message]] = {}
+        self._entries: dict[int, _Entry[T]] = {}
 
     def get_all(self, messages: Sequence[Message], compute: Callable[[Message], T]) -> list[T]:
         """Return the value for each of `messages`, computing those that are not known yet."""
-        known = self._values.get
-        return [known(id(message)) or self._add(message, compute(message)) for message in messages]
+        known = self._entries.get
+        return [(known(id(each)) or self._add(each, compute(each))).value for each in messages]
 
-    def _add(self, message: Message, value: T) -> T:
-        key = id(message)
+    def _add(self, message: Message, value: T) -> _Entry[T]:
         # Python runs the callback before it can give the same id to another object.
-        self._watchers[key] = weakref.ref(message, partial(self._forget, key))
-        self._values[key] = value
-        return value
+        entry = self._entries[id(message)] = _Entry(message, self._forget)
+        entry.key, entry.value = id(message), value
+        return entry
 
-    def _forget(self, key: int, _watcher: object) -> None:
-        self._values.pop(key, None)
-        self._watchers.pop(key, None)
+    def _forget(self, entry: _Entry[T]) -> None:
+        self._entries.pop(entry.key, None)

@@ -1,13 +1,13 @@
 """Reading the replies of Chat Completions, in the dialects of its many servers. No I/O."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Literal
 
 import attrs
 import msgspec
 
 from .._core.messages import ToolCall
-from .._core.model import HostedCall, Sink
+from .._core.model import CUT_SHORT, HostedCall
 from ._calls import (
     Arguments,
     ambiguous,
@@ -19,7 +19,7 @@ from ._calls import (
 )
 from ._failures import reported
 from ._fields import Json, details, label, malformed, objects, parse, string, table, tables
-from ._reply import CUT_SHORT, Content, Reply, finish_reason, openai_citation, openai_usage
+from ._reply import Content, Reply, finish_reason, openai_citation, openai_usage
 
 _FAILED = (
     "error",
@@ -112,30 +112,24 @@ def _index(value: object) -> int | None:
     return int(value) if type(value) is int or type(value) is float else None
 
 
+@attrs.define(eq=False, repr=False)
 class ChatReply(Reply):
-    def __init__(
-        self,
-        sink: Sink | None,
-        on_call: Callable[[ToolCall], None] | None,
-        on_arguments: Callable[[str, str, str], None] | None = None,
-    ) -> None:
-        super().__init__(sink, on_call, on_arguments)
-        self._streamed = True
-        self._answered = False
-        self._refused = False
-        self._drafts: list[_Draft] = []
-        # By choice and index. The index `None` gives a choice's latest call.
-        self._by_index: dict[tuple[int, int | None], _Draft] = {}
-        self._by_id: dict[str, _Draft] = {}
-        self._checked = 0
-        self._repeats = _Repeats(streamed=True)
-        self._legacy_call: list[Json] = []
-        self._other_texts: dict[int, list[str]] = {}
-        self._reasoning_field: str | None = None
-        self._details: list[tuple[Json, list[str]]] = []
-        self._extra_content: object = None
-        self._annotations: list[Json] = []
-        self._executed: dict[int, Json] = {}
+    _streamed: bool = True
+    _answered: bool = False
+    _refused: bool = False
+    _drafts: list[_Draft] = attrs.Factory(list)
+    # By choice and index. The index `None` gives a choice's latest call.
+    _by_index: dict[tuple[int, int | None], _Draft] = attrs.Factory(dict)
+    _by_id: dict[str, _Draft] = attrs.Factory(dict)
+    _checked: int = 0
+    _repeats: _Repeats = attrs.Factory(lambda: _Repeats(streamed=True))
+    _legacy_call: list[Json] = attrs.Factory(list)
+    _other_texts: dict[int, list[str]] = attrs.Factory(dict)
+    _reasoning_field: str | None = None
+    _details: list[tuple[Json, list[str]]] = attrs.Factory(list)
+    _extra_content: object = None
+    _annotations: list[Json] = attrs.Factory(list)
+    _executed: dict[int, Json] = attrs.Factory(dict)
 
     def read_body(self, body: Json) -> None:
         self._streamed = False

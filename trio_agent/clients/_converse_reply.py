@@ -2,7 +2,7 @@
 
 import base64
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -10,7 +10,7 @@ import attrs
 
 from .._core.jsontext import encode, loads
 from .._core.messages import ToolCall
-from .._core.model import Citation, HostedCall, Sink, Usage
+from .._core.model import Citation, HostedCall, Usage
 from ._blocking import import_extra
 from ._calls import arguments_text, is_object, tool_call
 from ._failures import reported
@@ -117,20 +117,14 @@ class _Draft:
         return {"reasoningContent": {"reasoningText": {"text": text, **signature}}}
 
 
+@attrs.define(eq=False, repr=False)
 class ConverseReply(Reply):
-    def __init__(
-        self,
-        sink: Sink | None,
-        on_call: Callable[[ToolCall], None] | None,
-        on_arguments: Callable[[str, str, str], None] | None = None,
-    ) -> None:
-        super().__init__(sink, on_call, on_arguments)
-        self._blocks: list[Json] = []
-        self._drafts: list[_Draft] = []
-        self._open: dict[tuple[int, str], _Draft] = {}
-        self._calls: list[_Draft] = []
-        self._counted = False
-        self._interrupted = False
+    _blocks: list[Json] = attrs.Factory(list)
+    _drafts: list[_Draft] = attrs.Factory(list)
+    _open: dict[tuple[int, str], _Draft] = attrs.Factory(dict)
+    _calls: list[_Draft] = attrs.Factory(list)
+    _counted: bool = False
+    _interrupted: bool = False
 
     def read_body(self, body: Json) -> None:
         if body.get("error"):

@@ -3,13 +3,13 @@
 Each event of a stream has the same shape as a whole reply, and adds parts to it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
 from .._core.jsontext import dumps
 from .._core.messages import Message, Native, ToolCall
-from .._core.model import Citation, HostedCall, Sink, Usage
+from .._core.model import NO_USAGE, Citation, HostedCall, Usage
 from ._calls import arguments_text, tool_call
 from ._failures import reported
 from ._fields import (
@@ -81,22 +81,16 @@ class _Draft:
         return {**self.part, "text": "".join(self.pieces)} if "text" in self.part else self.part
 
 
+@attrs.define(eq=False, repr=False)
 class GeminiReply(Reply):
-    def __init__(
-        self,
-        sink: Sink | None,
-        on_call: Callable[[ToolCall], None] | None,
-        on_arguments: Callable[[str, str, str], None] | None = None,
-    ) -> None:
-        super().__init__(sink, on_call, on_arguments)
-        self._drafts: list[_Draft] = []
-        self._calls: list[ToolCall] = []
-        self._grounding: Json = {}
-        self._fetched_urls: object = None
-        self._recitations: list[Json] = []
-        self._continuation: str | None = None
-        self._continuations = 0
-        self._earlier_usage = self.usage
+    _drafts: list[_Draft] = attrs.Factory(list)
+    _calls: list[ToolCall] = attrs.Factory(list)
+    _grounding: Json = attrs.Factory(dict)
+    _fetched_urls: object = None
+    _recitations: list[Json] = attrs.Factory(list)
+    _continuation: str | None = None
+    _continuations: int = 0
+    _earlier_usage: Usage = NO_USAGE
 
     def read_body(self, body: Json) -> None:
         self._read(body)

@@ -1,13 +1,13 @@
 """Reading the replies of Anthropic's Messages API. No I/O."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import attrs
 
 from .._core.jsontext import loads
 from .._core.messages import Message, ToolCall
-from .._core.model import NO_USAGE, Citation, HostedCall, Sink, Usage
+from .._core.model import NO_USAGE, Citation, HostedCall, Usage
 from ._calls import Arguments, arguments_text, identifier, is_object, meaning, tool_call
 from ._failures import reported
 from ._fields import Json, count, details, label, malformed, objects, parse, string, table, tables
@@ -94,24 +94,18 @@ def _billed(counts: Json) -> dict[str, int]:
     }
 
 
+@attrs.define(eq=False, repr=False)
 class MessagesReply(Reply):
-    def __init__(
-        self,
-        sink: Sink | None,
-        on_call: Callable[[ToolCall], None] | None,
-        on_arguments: Callable[[str, str, str], None] | None = None,
-    ) -> None:
-        super().__init__(sink, on_call, on_arguments)
-        self._drafts: list[_Draft] = []
-        self._open: dict[int, _Draft] = {}
-        self._calls: list[_Draft] = []
-        self._announced_ids: set[str] = set()
-        self._streamed = True
-        self._stop_reason = ""
-        self._counts: Json = {}
-        self._earlier = NO_USAGE
-        self._pauses = 0
-        self._interrupted = False
+    _drafts: list[_Draft] = attrs.Factory(list)
+    _open: dict[int, _Draft] = attrs.Factory(dict)
+    _calls: list[_Draft] = attrs.Factory(list)
+    _announced_ids: set[str] = attrs.Factory(set)
+    _streamed: bool = True
+    _stop_reason: str = ""
+    _counts: Json = attrs.Factory(dict)
+    _earlier: Usage = NO_USAGE
+    _pauses: int = 0
+    _interrupted: bool = False
 
     def read_body(self, body: Json) -> None:
         if body.get("error") or body.get("type") == "error":

@@ -8,7 +8,7 @@ import attrs
 
 from .._core.errors import ModelError
 from .._core.messages import Message, Native, ToolCall
-from .._core.model import NO_USAGE, REFUSED, Citation, HostedCall, Sink, Usage
+from .._core.model import CUT_SHORT, NO_USAGE, Citation, HostedCall, Sink, Usage
 from ._calls import is_object, short_id
 from ._fields import Json, amount, count, details, label, malformed
 from ._prices import Billing
@@ -17,8 +17,6 @@ from ._text_filters import AnswerFilter
 
 # Separates passages of text that had something else between them, such as a hosted tool's work.
 PARAGRAPH = "\n\n"
-# The finish reasons of a reply that is not an answer.
-CUT_SHORT = ("length", "incomplete", *REFUSED)
 # Compatible servers pass on the words of whichever engine or provider is behind them.
 _FINISH_REASONS = {
     "stop": r"stop(_sequence|_word)?|end(_turn)?|eos(_token)?|complete(d)?|normal|finished",
@@ -70,6 +68,7 @@ class Asked:
     id_seed: str = ""
 
 
+@attrs.define(eq=False, repr=False)
 class Reply(ABC):
     """Builds one reply, from a whole body or from a stream's events.
 
@@ -83,41 +82,37 @@ class Reply(ABC):
         on_arguments: Receives a call's id, its name and each piece of its arguments.
     """
 
-    def __init__(
-        self,
-        sink: Sink | None,
-        on_call: Callable[[ToolCall], None] | None,
-        on_arguments: Callable[[str, str, str], None] | None = None,
-    ) -> None:
-        self.complete = False
-        """Whether the whole reply has been read."""
-        self.finish_reason: str | None = None
-        """One of the values of `ModelResponse.finish_reason`."""
-        self.usage = NO_USAGE
-        """The tokens and cost reported so far."""
-        self.id: str | None = None
-        """The provider's id for the reply."""
-        self.request_id: str | None = None
-        """The id to quote to the provider's support, if the body has one."""
-        self.model: str | None = None
-        """The model that replied."""
-        self.provider: str | None = None
-        """The provider behind a gateway."""
-        self.meta: Json | None = None
-        """Whatever else the provider reported."""
-        self.said: list[str] = []
-        """The pieces that were passed to `say`."""
-        self.thought: list[str] = []
-        """The pieces that were passed to `think`."""
-        self.announced: list[ToolCall] = []
-        """The calls that `announce` has published."""
-        self.billing = Billing()
-        self.asked = Asked()
-        self._sink = sink
-        self._on_call = on_call
-        self._on_arguments = on_arguments
-        self._announcing = on_call is not None
-        self._filter: AnswerFilter | None = None
+    _sink: Sink | None
+    _on_call: Callable[[ToolCall], None] | None
+    _on_arguments: Callable[[str, str, str], None] | None = None
+    complete: bool = attrs.field(default=False, init=False)
+    """Whether the whole reply has been read."""
+    finish_reason: str | None = attrs.field(default=None, init=False)
+    """One of the values of `ModelResponse.finish_reason`."""
+    usage: Usage = attrs.field(default=NO_USAGE, init=False)
+    """The tokens and cost reported so far."""
+    id: str | None = attrs.field(default=None, init=False)
+    """The provider's id for the reply."""
+    request_id: str | None = attrs.field(default=None, init=False)
+    """The id to quote to the provider's support, if the body has one."""
+    model: str | None = attrs.field(default=None, init=False)
+    """The model that replied."""
+    provider: str | None = attrs.field(default=None, init=False)
+    """The provider behind a gateway."""
+    meta: Json | None = attrs.field(default=None, init=False)
+    """Whatever else the provider reported."""
+    said: list[str] = attrs.field(factory=list, init=False)
+    """The pieces that were passed to `say`."""
+    thought: list[str] = attrs.field(factory=list, init=False)
+    """The pieces that were passed to `think`."""
+    announced: list[ToolCall] = attrs.field(factory=list, init=False)
+    """The calls that `announce` has published."""
+    billing: Billing = attrs.field(factory=Billing, init=False)
+    """What else the price depends on. Only the built-in readers use this."""
+    asked: Asked = attrs.field(default=Asked(), init=False)
+    """What the request asked for. Only the built-in codecs set this."""
+    _announcing: bool = attrs.field(default=True, init=False)
+    _filter: AnswerFilter | None = attrs.field(default=None, init=False)
 
     @abstractmethod
     def read_body(self, body: Json) -> None:

@@ -1,17 +1,16 @@
 """Reading the replies of OpenAI's Responses API, and of servers that follow it. No I/O."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
 from .._core.messages import ToolCall
-from .._core.model import Citation, HostedCall, Sink
+from .._core.model import CUT_SHORT, Citation, HostedCall
 from ._calls import Arguments, arguments_text, identifier, meaning, parsed, tool_call
 from ._failures import reported
 from ._fields import Json, count, details, label, malformed, objects, parse, string, table, tables
 from ._reply import (
-    CUT_SHORT,
     PARAGRAPH,
     Content,
     Reply,
@@ -117,22 +116,16 @@ def _citations(items: Sequence[Json]) -> Iterator[Citation]:
             offset += len(PARAGRAPH)
 
 
+@attrs.define(eq=False, repr=False)
 class ResponsesReply(Reply):
-    def __init__(
-        self,
-        sink: Sink | None,
-        on_call: Callable[[ToolCall], None] | None,
-        on_arguments: Callable[[str, str, str], None] | None = None,
-    ) -> None:
-        super().__init__(sink, on_call, on_arguments)
-        self._output: list[Json] = []
-        self._drafts: list[_Draft] = []
-        self._calls: list[_Draft] = []
-        self._checked = 0
-        self._seen: set[object] = set()
-        self._known: dict[tuple[str, object], _Draft] = {}
-        self._speaking: _Draft | None = None
-        self._thinking: object = None
+    _output: list[Json] = attrs.Factory(list)
+    _drafts: list[_Draft] = attrs.Factory(list)
+    _calls: list[_Draft] = attrs.Factory(list)
+    _checked: int = 0
+    _seen: set[object] = attrs.Factory(set)
+    _known: dict[tuple[str, object], _Draft] = attrs.Factory(dict)
+    _speaking: _Draft | None = None
+    _thinking: object = None
 
     def read_body(self, body: Json) -> None:
         self._end(body)
