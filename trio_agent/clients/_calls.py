@@ -56,6 +56,13 @@ def meaning(call: ToolCall) -> tuple[str, bytes]:
     return call.name, msgspec.json.encode(parsed(call.arguments), order="sorted")
 
 
+def is_new(call: ToolCall, seen: set[object]) -> bool:
+    """Record `call`, and return `False` if the same id and arguments have come before."""
+    size = len(seen)
+    seen.add((call.id, meaning(call)))
+    return len(seen) > size
+
+
 def tool_call(call_id: str, name: str, arguments: str) -> ToolCall:
     arguments = arguments.strip()
     # Some servers encode the arguments twice.

@@ -17,7 +17,7 @@ from ._codec import (
     result_text,
     with_schema,
 )
-from ._dialect import DialectCodec, Kind, audio_format
+from ._dialect import DialectCodec, Kind, attached_by, audio_format
 from ._fields import Json, details
 from ._reply import PARAGRAPH
 from ._text_filters import without_think_block
@@ -95,7 +95,7 @@ class ChatCodec(DialectCodec):
             return "tool", encode(result), b""
         # A tool message holds only text, so its attachments follow in a user message.
         result["content"] = result["content"] or "The result is attached below."
-        return "tool", encode(result), self._user(f"Attached by tool call {call_id}:", message)
+        return "tool", encode(result), self._user(attached_by(call_id), message)
 
     def _user(self, text: str, message: Message) -> bytes:
         parts = text_parts(text) + [self.attachment(item, message) for item in message.attachments]

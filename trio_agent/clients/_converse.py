@@ -19,18 +19,20 @@ from ._cache import MessageCache
 from ._codec import Entry, base64, call_arguments, call_name, encode, encode_each, result_text
 from ._converse_reply import ConverseReply, EventStream, is_call, text_of
 from ._dialect import (
+    EARLIER_LEFT_OUT,
     LIMIT_WITH_THINKING,
     USUAL_TYPES,
     DialectCodec,
     Kind,
+    attached_by,
     audio_format,
     guessed_type,
+    has_text,
 )
 from ._endpoint import Endpoint
 from ._fields import Json, details, without_nulls
-from ._protocol import Framing
+from ._protocol import Framing, is_stream_of
 from ._reply import Reply
-from ._text_filters import without_think_block
 
 # Bedrock's name for each media type, where that is not the subtype. From botocore's enums.
 _FORMATS = {
@@ -71,10 +73,7 @@ class ConverseCodec(DialectCodec):
         return self.endpoint.url(f"/model/{quote(model, safe='')}/{action}")
 
     def framing(self, content_type: str, stream: bool) -> Framing | None:
-        is_document = "json" in content_type or "html" in content_type
-        if "amazon.eventstream" in content_type or (stream and not is_document):
-            return EventStream()
-        return None
+        return EventStream() if is_stream_of("amazon.eventstream", content_type, stream) else None
 
     def after_refusal(self, refusal: str, request: ModelRequest) -> Self | None:
         if self.facts.cache_marker and re.search(r"cache_?(point|control)", refusal, re.IGNORECASE):
@@ -216,7 +215,7 @@ class ConverseCodec(DialectCodec):
         for role, data, _ in entries:
             side = b"assistant" if role == "assistant" else b"user"
             if side == b"assistant" and not turns:
-                turns.append((b"user", [encode({"text": "(Earlier messages were left out.)"})]))
+                turns.append((b"user", [encode({"text": EARLIER_LEFT_OUT})]))
             # No model takes a document beside a tool's result, and some take nothing there.
             fits = self.facts.user_after_tool_result and _NUMBER not in data
             if role == "user" and has_results and not fits:
@@ -253,7 +252,7 @@ class ConverseCodec(DialectCodec):
         if self.facts.result_status:
             result["status"] = "error" if message.is_error else "success"
         if later:
-            later.insert(0, {"text": f"Attached by tool call {call_id}:"})
+            later.insert(0, {"text": attached_by(call_id)})
         return "tool", encode({"toolResult": result}), encode_each(later)
 
     def text_part(self, text: str) -> Json:
@@ -281,7 +280,7 @@ class ConverseCodec(DialectCodec):
 
     def _assistant(self, message: Message) -> list[Json]:
         own = self.own_parts(message)
-        if not own or message.text not in (text := text_of(own), without_think_block(text)):
+        if not own or not has_text(message, text_of(own)):
             own = [*(block for block in own if "reasoningContent" in block), {"text": message.text}]
         calls = iter(message.tool_calls)
         blocks = []

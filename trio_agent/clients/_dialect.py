@@ -25,6 +25,7 @@ from ._fields import Json
 from ._reply import PARAGRAPH, Asked, Reply
 from ._schemas import normalized, tool_parameters
 from ._strict import Dialect, StrictOutput, is_plain_object, is_strict, strict_output
+from ._text_filters import without_think_block
 
 Kind = Literal["image", "audio", "document"]
 
@@ -33,6 +34,8 @@ _OUTPUT_CACHE_SIZE = 256
 LIMIT_WITH_THINKING = 32_000
 _CLAUDE_BUDGETS = {"low": 2048, "medium": 8192, "high": 16_384}
 USUAL_TYPES = {"image": "image/png", "audio": "audio/wav", "document": "application/pdf"}
+# Opens a history that starts with the model's turn, for a provider that refuses that.
+EARLIER_LEFT_OUT = "(Earlier messages were left out.)"
 _TYPE_ALIASES = {
     "image/jpg": "image/jpeg",
     "audio/mp3": "audio/mpeg",
@@ -63,6 +66,16 @@ class Output:
     schema: Json | None = None
     # Present if the provider is to enforce `schema`.
     strict: StrictOutput | None = None
+
+
+def attached_by(call_id: str) -> str:
+    """Return the text that goes before the attachments that a tool's result cannot hold."""
+    return f"Attached by tool call {call_id}:"
+
+
+def has_text(message: Message, written: str) -> bool:
+    """Whether `message` still has the text that the provider wrote, which a hook may replace."""
+    return message.text == written or message.text == without_think_block(written)
 
 
 def guessed_type(address: str) -> str | None:
@@ -296,7 +309,7 @@ class DialectCodec(JsonCodec):
         entries = list(filter(itemgetter(1), entries))
         roles = "".join(map(itemgetter(0), entries))
         if roles.startswith("assistant"):
-            entries.insert(0, self.message(Message("user", "(Earlier messages were left out.)")))
+            entries.insert(0, self.message(Message("user", EARLIER_LEFT_OUT)))
         needs_reply = not self.facts.user_after_tool_result and "tooluser" in roles
         if not (needs_reply or "useruser" in roles):
             return entries

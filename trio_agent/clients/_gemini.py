@@ -14,13 +14,21 @@ from .._core.jsontext import encode, loads, valid_json_text
 from .._core.messages import Message, ToolCall
 from .._core.model import ModelRequest, ToolSpec
 from ._codec import Entry, base64, call_arguments, call_name, encode_each, unsendable, with_schema
-from ._dialect import USUAL_TYPES, DialectCodec, Kind, Output, guessed_type
+from ._dialect import (
+    EARLIER_LEFT_OUT,
+    USUAL_TYPES,
+    DialectCodec,
+    Kind,
+    Output,
+    attached_by,
+    guessed_type,
+    has_text,
+)
 from ._fields import Json, details, malformed, without_nulls
 from ._gemini_reply import NAME_PREFIX, GeminiReply, text_of
 from ._gemini_schema import gemini_schema
 from ._protocol import Framing
 from ._schemas import normalized
-from ._text_filters import without_think_block
 
 # Gemini 3 refuses a call with no signature. Google documents this one for calls from elsewhere:
 # it is "skip_thought_signature_validator" in base64.
@@ -190,7 +198,7 @@ class GeminiCodec(DialectCodec):
             fits = media_type and re.fullmatch(self.facts.result_attachment_types, media_type)
             (result.setdefault("parts", []) if fits else later).append(part)
         if later:
-            later.insert(0, {"text": f"Attached by tool call {result['id']}:"})
+            later.insert(0, {"text": attached_by(result["id"])})
         return "tool", encode_each([{"functionResponse": result}]), encode_each(later)
 
     def history(self, request: ModelRequest, fields: Json, entries: list[Entry]) -> list[bytes]:
@@ -198,7 +206,7 @@ class GeminiCodec(DialectCodec):
         if self.facts.instructions_as_message and "systemInstruction" in fields:
             entries.insert(0, ("user", encode_each(fields.pop("systemInstruction")["parts"]), b""))
         if entries and entries[0][0] == "model":  # A call must follow a turn of the user's.
-            entries.insert(0, self.message(Message("user", "(Earlier messages were left out.)")))
+            entries.insert(0, self.message(Message("user", EARLIER_LEFT_OUT)))
         # All of a turn's results go in one content, which must hold nothing else.
         return [
             b'{"role":"%b","parts":[%b]}'
@@ -223,7 +231,7 @@ class GeminiCodec(DialectCodec):
 
     def _model_parts(self, message: Message) -> list[Json]:
         own = [part for part in self.own_parts(message) if "continuationToken" not in part]
-        if not own or message.text not in (text := text_of(own), without_think_block(text)):
+        if not own or not has_text(message, text_of(own)):
             # The text was rewritten, or came from elsewhere. Signed calls stay as they are.
             signed_calls = [part for part in own if "functionCall" in part]
             own = [{"text": message.text}, *signed_calls] if message.text else signed_calls

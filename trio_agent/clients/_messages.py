@@ -11,10 +11,14 @@ from .._core.jsontext import valid_json_text
 from .._core.messages import Message, Native, ToolCall
 from .._core.model import ModelRequest, ToolSpec
 from ._codec import Entry, base64, call_arguments, call_name, encode
-from ._dialect import LIMIT_WITH_THINKING, DialectCodec, Kind
+from ._dialect import (
+    LIMIT_WITH_THINKING,
+    DialectCodec,
+    Kind,
+    has_text,
+)
 from ._fields import Json, string
 from ._messages_reply import THINKING, MessagesReply, text_of
-from ._text_filters import without_think_block
 
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 # On some models, the first deferred tool adds text to the start of the prompt. Declaring this one
@@ -168,7 +172,7 @@ class MessagesCodec(DialectCodec):
 
     def _assistant(self, message: Message) -> list[Json]:
         own = self.own_parts(message)
-        if not own or message.text not in (text := text_of(own), without_think_block(text)):
+        if not own or not has_text(message, text_of(own)):
             own = [block for block in own if block.get("type") in THINKING]
             own += _text_blocks(message.text)
         calls = iter(message.tool_calls)

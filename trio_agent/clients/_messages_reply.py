@@ -8,7 +8,7 @@ import attrs
 from .._core.jsontext import loads
 from .._core.messages import Message, ToolCall
 from .._core.model import NO_USAGE, Citation, HostedCall, Usage
-from ._calls import Arguments, arguments_text, identifier, is_object, meaning, tool_call
+from ._calls import Arguments, arguments_text, identifier, is_new, is_object, tool_call
 from ._failures import reported
 from ._fields import Json, count, details, label, malformed, objects, parse, string, table, tables
 from ._reply import PARAGRAPH, Content, Reply, finish_reason, native
@@ -253,16 +253,15 @@ class MessagesReply(Reply):
         blocks: list[Json] = []
         calls: list[ToolCall] = []
         positions: dict[str, int] = {}
-        seen = set()
+        seen: set[object] = set()
         for draft in self._drafts:
             if draft.discarded:
                 continue
             kind = draft.block.get("type")
             if kind == "tool_use":
                 call = draft.call()
-                if (key := (call.id, meaning(call))) in seen:
+                if not is_new(call, seen):
                     continue
-                seen.add(key)
                 positions[f"call:{len(calls)}"] = len(blocks)
                 calls.append(call)
             elif kind == "text":

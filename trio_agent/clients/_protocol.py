@@ -46,6 +46,12 @@ class Framing(Protocol):
         """Return any events that are left when the body ends."""
 
 
+def is_stream_of(kind: str, content_type: str, asked_for_stream: bool) -> bool:
+    """Whether a body is that `kind` of stream. An unknown type is taken as what was asked for."""
+    is_document = "json" in content_type or "html" in content_type
+    return kind in content_type or (asked_for_stream and not is_document)
+
+
 class Codec(ABC):
     """One protocol. Subclass this, and pass the class to `open_client` as `protocol`.
 
@@ -112,10 +118,7 @@ class Codec(ABC):
         The content type decides. `stream`, which is what was asked for, matters only when the
         server does not say what it sent.
         """
-        is_document = "json" in content_type or "html" in content_type
-        if "event-stream" in content_type or (stream and not is_document):
-            return EventParser()
-        return None
+        return EventParser() if is_stream_of("event-stream", content_type, stream) else None
 
     def error(self, status: int, headers: Mapping[str, str], body: bytes) -> ModelError:
         """Return the error for a reply with a status of 300 or more."""

@@ -14,10 +14,9 @@ from ._codec import (
     file_name,
     result_text,
 )
-from ._dialect import DialectCodec, Kind, audio_format
+from ._dialect import DialectCodec, Kind, attached_by, audio_format, has_text
 from ._fields import Json
 from ._responses_reply import ResponsesReply, text_of
-from ._text_filters import without_think_block
 
 
 class ResponsesCodec(DialectCodec):
@@ -103,7 +102,7 @@ class ResponsesCodec(DialectCodec):
         if self.facts.attachments_in_results:
             result["output"] = self._content(text, message)
         elif message.attachments:
-            later = self._user(f"Attached by tool call {call_id}:", message)
+            later = self._user(attached_by(call_id), message)
         return "tool", encode(result), later
 
     def _user(self, text: str, message: Message) -> bytes:
@@ -138,7 +137,7 @@ class ResponsesCodec(DialectCodec):
 
     def _assistant(self, message: Message) -> list[Json]:
         own = self.own_parts(message)
-        if not own or message.text not in (text := text_of(own), without_think_block(text)):
+        if not own or not has_text(message, text_of(own)):
             plain = {"type": "message", "role": "assistant", "content": message.text}
             own = [plain] if message.text else []
             places = set()

@@ -7,7 +7,7 @@ import attrs
 
 from .._core.messages import ToolCall
 from .._core.model import CUT_SHORT, Citation, HostedCall
-from ._calls import Arguments, arguments_text, identifier, meaning, parsed, tool_call
+from ._calls import Arguments, arguments_text, identifier, is_new, parsed, tool_call
 from ._failures import reported
 from ._fields import Json, count, details, label, malformed, objects, parse, string, table, tables
 from ._reply import (
@@ -254,7 +254,7 @@ class ResponsesReply(Reply):
                 call = self._call(draft.number, draft.build())
                 if self._may_be_hosted(draft.item) or (offered and call.name not in offered):
                     return
-                if _is_new(call, self._seen):
+                if is_new(call, self._seen):
                     self._show(draft, final=True)
                     yield call
             self._checked += 1
@@ -315,7 +315,7 @@ class ResponsesReply(Reply):
                 call = self._call(next(numbers), item)
                 if result or has_result(item) or self._is_deferred(item, items):
                     hosted.append(_hosted_call(item, result or item))
-                elif _is_new(call, seen):
+                elif is_new(call, seen):
                     positions[f"call:{len(calls)}"] = position
                     calls.append(call)
             elif kind == "reasoning":
@@ -355,13 +355,6 @@ class ResponsesReply(Reply):
             ):
                 self.finish_reason = "refusal"
         self.billing.units.setdefault("web_searches", searches)
-
-
-def _is_new(call: ToolCall, seen: set[object]) -> bool:
-    """Record `call`, and return `False` if the same id and arguments have come before."""
-    size = len(seen)
-    seen.add((call.id, meaning(call)))
-    return len(seen) > size
 
 
 def _reasoning_of(items: Sequence[Json]) -> str:
