@@ -204,8 +204,10 @@ class ChatReply(Reply):
     def _read_message(self, message: Json, choice: int) -> bool:
         content = message.get("content")
         progress = bool(content)
-        if len(message) > 1 or content is None:
-            progress |= self._read_extras(message, choice)
+        if not message.keys() <= {"role", "content", "tool_calls"}:
+            progress |= self._read_extras(message)
+        if calls := message.get("tool_calls"):
+            progress |= self._read_calls(calls, choice)
         say = self._other_texts.setdefault(choice, []).append if choice else self.say
         if type(content) is not list:
             say(string(content))
@@ -220,7 +222,7 @@ class ChatReply(Reply):
                 say(string(part.get("text")))
         return progress
 
-    def _read_extras(self, message: Json, choice: int) -> bool:
+    def _read_extras(self, message: Json) -> bool:
         if message.get("reasoning_content") is not None:
             self._reasoning_field = "reasoning_content"
         reasoning = label(message.get("reasoning_content")) or ""
@@ -241,11 +243,13 @@ class ChatReply(Reply):
             self._executed.setdefault(_index(tool.get("index")) or 0, {}).update(tool)
         if any((legacy := details(message.get("function_call"))).values()):
             self._legacy_call.append({"function": legacy})
-        calls = message.get("tool_calls")
-        calls = parsed(calls) if type(calls) is str and calls else calls or None
+        return bool(reasoning or reasoning_details or refusal or legacy)
+
+    def _read_calls(self, calls: object, choice: int) -> bool:
+        calls = parsed(calls) if type(calls) is str else calls
         for fragment in [calls] if type(calls) is dict else tables(calls):
             self._add_fragment(fragment, choice)
-        return bool(reasoning or reasoning_details or refusal or calls or legacy)
+        return bool(calls)
 
     def _add_detail(self, detail: Json, whole: bool) -> str:
         """Join the pieces of a `reasoning_details` entry, whose signature covers all its text."""

@@ -29,6 +29,8 @@ _FINISH_REASONS = {
 
 def finish_reason(word: str) -> str:
     """Translate a provider's reason for stopping. An unknown one may mean half an answer."""
+    if word in _FINISH_REASONS:
+        return word
     known = (name for name, words in _FINISH_REASONS.items() if re.fullmatch(words, word.lower()))
     return next(known, "incomplete")
 
