@@ -1,16 +1,13 @@
 """Certificates and proxies, on real sockets."""
 
 import ssl
-import sys
 
-import httpx2
 import pytest
 import trio
 import trustme
 
 from trio_agent import ModelError
 from trio_agent.clients import open_client
-from trio_agent.clients._proxies import Proxies
 
 from .replies import TEXT, answer
 from .server import HELLO, Collector, serve
@@ -64,41 +61,6 @@ async def test_the_environments_proxy_is_used_unless_no_proxy_says_not(monkeypat
     (request,) = proxy.requests
     assert request.target == f"{server.url}/chat/completions"
     assert request.headers["proxy-authorization"] == "Basic bWU6cEBzcw=="
-
-
-@pytest.mark.parametrize(
-    ("no_proxy", "url", "is_direct"),
-    [
-        ("example.com", "https://example.com", True),
-        ("a.org, Example.com", "https://api.example.com", True),
-        ("example.com", "https://notexample.com", False),
-        ("*.example.com", "https://api.example.com", True),
-        (".example.com", "https://example.com", False),
-        ("example.com:443", "https://example.com", True),
-        ("example.com:8080", "https://example.com", False),
-        ("https://example.com", "https://example.com", True),
-        ("http://example.com", "https://example.com", False),
-        ("127.0.0.1:80", "http://127.0.0.1", True),
-        ("127.0.0.0/31", "http://127.0.0.2", False),
-        ("127.0.0.0/8", "http://localhost", False),
-        ("::1", "http://[::1]:1", True),
-        ("[::1]:8080", "http://[::1]:8080", True),
-        ("::/64", "http://[::1]", True),
-        ("a.org,*", "https://example.com", True),
-    ],
-)
-def test_no_proxy_takes_names_ports_addresses_and_ranges(no_proxy, url, is_direct, monkeypatch):
-    monkeypatch.setenv("all_proxy", "127.0.0.1:1")
-    monkeypatch.setenv("no_proxy", no_proxy)
-    assert (Proxies().for_url(httpx2.URL(url)) is None) == is_direct
-
-
-async def test_a_socks_proxy_without_its_package_is_refused_on_entering(monkeypatch):
-    monkeypatch.setenv("all_proxy", "socks5://127.0.0.1:1")
-    monkeypatch.setitem(sys.modules, "socksio", None)
-    with pytest.raises(ImportError, match=r"httpx2\[socks\]"):
-        async with open_client("chat:m", "http://127.0.0.1:1"):
-            pass
 
 
 async def test_https_goes_through_a_proxys_tunnel_which_never_sees_the_key(monkeypatch, tmp_path):

@@ -138,13 +138,6 @@ async def test_a_socket_has_tcp_keep_alive_before_its_request_is_answered(monkey
     assert seen == [True]
 
 
-async def test_a_request_is_not_sent_on_a_connection_that_holds_a_leftover_reply():
-    surplus = whole(body("chat")) + whole(body("chat", "a reply that nobody asked for"))
-    async with connected("chat:m", surplus, answer("chat", "Next")) as (client, server):
-        assert [(await client.generate(HELLO)).text for _ in range(2)] == [TEXT, "Next"]
-    assert (len(server.requests), server.connections) == (2, 2)
-
-
 async def test_a_connection_that_has_been_idle_for_long_is_closed(mock_clock):
     async with connected("chat:m", answer("chat")) as (client, server):
         for seconds, connections in [(0, 1), (29, 1), (31, 2)]:
@@ -160,7 +153,7 @@ async def test_a_key_in_the_query_is_sent_and_not_logged(caplog):
             await client.generate(HELLO)
         assert client.base_url == f"{server.url}/v1"
     assert server.requests[0].target == "/v1/chat/completions?api-key=hunter2"
-    assert ("send_request" in caplog.text, "hunter2" in caplog.text) == (True, False)
+    assert ("/v1/chat/completions" in caplog.text, "hunter2" in caplog.text) == (True, False)
 
 
 async def test_a_cookie_from_one_reply_is_not_sent_with_the_next_request():

@@ -6,13 +6,17 @@ to see when it is alone, and for longer as more streams are open. The pauses beg
 first token. They change when a reply is read, and never what is read.
 """
 
+import contextlib
 import math
+import ssl
+from collections.abc import Iterator
+from typing import Any
 
 import attrs
+import httpx2
 import trio
 
-from ._reply import Reply
-from ._sockets import Socket
+from ._exchange import Exchange
 
 _PAUSE_PER_STREAM, _LONGEST_PAUSE = 0.008, 0.08
 # A read this large is a batch already, and pausing after it would limit the stream's speed.
@@ -51,46 +55,63 @@ class _Streams:
 _STREAMS = trio.lowlevel.RunVar[_Streams | None]("trio_agent.clients.streams", None)
 
 
-class Batching:
-    """Paces the reads of one stream, for the length of a `with` block.
+@contextlib.contextmanager
+def batching(response: httpx2.Response, exchange: Exchange) -> Iterator[None]:
+    """Pace the reads of `response`, if it is a stream that has a connection to itself."""
+    connection = response.extensions.get("network_stream")
+    if connection is None or response.http_version != "HTTP/1.1" or not exchange.is_stream:
+        yield
+        return
+    if (streams := _STREAMS.get()) is None:
+        _STREAMS.set(streams := _Streams())
+    streams.count += 1
+    # A pause belongs after the last chunk of one read and before the next read. httpx2 yields
+    # chunks without saying which is the last, so we stand in for the connection's `read`.
+    connection.read = _Reader(connection, exchange, streams).read
+    try:
+        yield
+    finally:
+        streams.count -= 1
+        vars(connection).pop("read", None)
 
-    Args:
-        socket: What the stream is read from.
-        reply: What the stream is read into.
-        scope: Holds the stream's deadline.
-    """
 
-    def __init__(self, socket: Socket, reply: Reply, scope: trio.CancelScope) -> None:
-        if (streams := _STREAMS.get()) is None:
-            _STREAMS.set(streams := _Streams())
+class _Reader:
+    """Reads one stream's connection, after a pause if that is worthwhile."""
+
+    def __init__(self, connection: Any, exchange: Exchange, streams: _Streams) -> None:
+        self._read = connection.read
+        self._tls: ssl.SSLObject | None = connection.get_extra_info("ssl_object")
+        self._exchange = exchange
         self._streams = streams
-        self._socket = socket
-        self._reply = reply
-        self._scope = scope
-        self._tokens = 0
+        self._tokens = self._last_read_size = 0
         self._first_token_at = self._last_token_at = math.inf
 
-    def __enter__(self) -> None:
-        self._streams.count += 1
-        self._socket.before_read = self._pause
+    async def read(self, max_bytes: int, **options: Any) -> bytes:
+        now = trio.current_time()
+        if seconds := self._seconds_to_pause(now):
+            await self._streams.pause(now, seconds)
+        data: bytes = await self._read(max_bytes, **options)
+        if data and self._tls is not None:
+            # Trio reads one TLS record at a time. Add the others that arrived together with it.
+            with contextlib.suppress(ssl.SSLWantReadError):
+                while len(data) < max_bytes and (record := self._tls.read(max_bytes - len(data))):
+                    data += record
+        self._last_read_size = len(data)
+        return data
 
-    def __exit__(self, *exc_info: object) -> None:
-        self._streams.count -= 1
-        self._socket.before_read = None
-
-    async def _pause(self) -> None:
-        reply, now = self._reply, trio.current_time()
+    def _seconds_to_pause(self, now: float) -> float:
+        reply = self._exchange.reply
         if not (new_tokens := len(reply.said) + len(reply.thought) - self._tokens):
-            return
+            return 0
         gap = (now - self._last_token_at) / new_tokens
         self._tokens += new_tokens
         self._first_token_at, self._last_token_at = min(self._first_token_at, now), now
         seconds = min(_PAUSE_PER_STREAM * self._streams.count, _LONGEST_PAUSE)
-        if (
+        is_worthwhile = (
             gap < seconds
             and now - self._first_token_at > _PAUSE_PER_STREAM  # Or it may end in the same burst.
-            and self._socket.last_read_size < _LARGE_READ_BYTES
+            and self._last_read_size < _LARGE_READ_BYTES
             and reply.finish_reason is None
-            and self._scope.deadline - now > _MARGIN
-        ):
-            await self._streams.pause(now, seconds)
+            and self._exchange.scope.deadline - now > _MARGIN
+        )
+        return seconds if is_worthwhile else 0
