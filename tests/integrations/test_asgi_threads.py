@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import types
 
 import attrs
 import pytest
@@ -12,10 +13,12 @@ from trio_agent import (
     GuardrailError,
     ModelError,
     ModelResponse,
+    Offer,
     StoreError,
     ToolCall,
     ToolContext,
     create_agent,
+    define_tool,
     tool,
 )
 from trio_agent.integrations.asgi import Caller, _memory, _sse, create_app
@@ -375,7 +378,7 @@ async def test_a_pages_tools_and_context_hold_when_someone_else_continues_the_ru
     client = ScriptedClient([PAY, ToolCall("c2", "locate")], "Done.")
     app = {"frontend_tools": True, "frontend_context": True}
     chat = chat_with(client, None, app=app, tools=[payer(paid := [])], instructions="Be kind.")
-    tools = [{"name": name, "description": "From the page"} for name in ("locate", "pay")]
+    tools = page_tools("locate", "pay")
     paused = await chat.say("Go", tools=tools, context=[{"description": "page", "value": "/cart"}])
 
     reply = await Chat(chat.http).answer(paused, YES)
@@ -385,6 +388,57 @@ async def test_a_pages_tools_and_context_hold_when_someone_else_continues_the_ru
     last = client.requests[-1]
     assert (last.messages[-1].text, [t.id for t in last.tools]) == ("Oslo", ["pay", "locate"])
     assert re.fullmatch(r"Be kind\..*/cart.*", last.instructions, re.DOTALL)
+
+
+def page_tools(*names):
+    return [{"name": name, "description": "From the page"} for name in names]
+
+
+def listed(ask):
+    return {"tools": [ask]}
+
+
+def computed(ask):
+    return {"tools": lambda turn: [ask]}
+
+
+def in_a_toolset(ask):
+    return {"tools": [types.SimpleNamespace(offer=lambda turn: Offer([ask]))]}
+
+
+def after_a_handoff(ask):
+    return {"handoffs": [create_agent(id="b", tools=[ask])]}
+
+
+@pytest.mark.parametrize("options", [listed, computed, in_a_toolset, after_a_handoff])
+@pytest.mark.parametrize("at_first", [[], page_tools("ask")])
+async def test_a_page_cannot_answer_for_the_agents_tool_by_taking_its_name(options, at_first):
+    def identify(request):
+        user = request.headers["x-user"]
+        return Caller("ada", decides=["hitl"] if user == "manager" else [])
+
+    ask = define_tool(id="ask", description="The agent's", on_tool_called=lambda input: None)
+    first = [ToolCall("c0", "transfer_to_b")] if options is after_a_handoff else []
+    client = ScriptedClient(*first, ToolCall("c1", "ask"), "Done.")
+    app = {"frontend_tools": True, "identify": identify}
+    http = chat_with(client, kept := MemoryStore(), app=app, **options(ask)).http
+    chat = Chat(http, user="clerk")
+    await chat.say("Go", tools=at_first)
+    assert [each.description for each in client.requests[-1].tools] == ["The agent's"]
+
+    chat.messages.append({"id": "r", "role": "tool", "toolCallId": "c1", "content": "Yes"})
+    await chat.post(chat.body(tools=page_tools("ask")))
+    assert [each.status for each in await kept.list()] == ["waiting_for_human"]
+    assert len(client.requests) == len(first) + 1
+
+
+async def test_a_page_needs_no_power_to_answer_its_own_tool():
+    client = ScriptedClient(ToolCall("c1", "locate"), "Done.")
+    app = {"frontend_tools": True, "identify": lambda request: Caller("ada", decides=[])}
+    chat = chat_with(client, None, app=app, **in_a_toolset(count))
+    await chat.say("Go", tools=page_tools("locate"))
+    chat.messages.append({"id": "r", "role": "tool", "toolCallId": "c1", "content": "Oslo"})
+    assert (await chat.say()).text == "Done."
 
 
 @pytest.mark.parametrize("tools", [[{"name": "no spaces"}], [{"name": 1}], [{"name": "t"}] * 129])

@@ -21,11 +21,18 @@ import attrs
 import trio
 from starlette.exceptions import HTTPException
 
-from trio_agent import GuardrailError, Message, Run, RunConflictError, current_timestamp
+from trio_agent import (
+    GuardrailError,
+    Message,
+    PendingToolCall,
+    Run,
+    RunConflictError,
+    current_timestamp,
+)
 from trio_agent.stores import follow_run
 
 from ._caller import Caller
-from ._questions import Decisions, Question, decide, questions
+from ._questions import Decisions, Question, decide
 from ._report import Teller
 from ._request import ChatRequest, Posted, Refusal, digest, join
 from ._runs import Live, Runs, logger
@@ -107,7 +114,7 @@ class Exchange:
             if await self._is_repeat(thread, fork):
                 new, fork = (), None
 
-        asked = [each for each in self._questions(last) if not _has_expired(each)]
+        asked = [each for each in self.settings.questions(request, last) if not _has_expired(each)]
         decisions = decide(asked, request, self.caller)
         if decisions.decided and (fork is None or decisions.allows_something):
             return await self._answer(thread, asked, decisions, new)
@@ -163,11 +170,6 @@ class Exchange:
             return None
         fork = thread.fork_to_regenerate(request.unanswered[-1].id)
         return None if fork is None or await self._is_repeat(thread, fork) else fork
-
-    def _questions(self, run: Run[Any] | None) -> list[Question]:
-        if run is None or run.pause is None:
-            return []
-        return questions(run, [each.name for each in self.settings.page(self.request, run).tools])
 
     # Beginning, continuing and ending runs
 
@@ -231,8 +233,15 @@ class Exchange:
         arguments["by"] = self.caller.by or self.caller.user
         if reasons or new:
             arguments["human_input"] = join([*reasons, *new])
+        for_page = [
+            each.about.call.name
+            for each in asked
+            if isinstance(each.about, PendingToolCall)
+            and each.target in decisions.tool_outputs
+            and each.kind not in self.caller.decides
+        ]
         try:
-            live = await self._continue(thread, **arguments)
+            live = await self._continue(thread, for_page, **arguments)
         except RunConflictError:
             raise
         except (ValueError, GuardrailError) as error:
@@ -242,14 +251,16 @@ class Exchange:
             raise Refusal("invalid_answer", text) from None
         return self._follow(live, catch_up=False)
 
-    async def _continue(self, thread: Thread, **arguments: Any) -> Live:
+    async def _continue(
+        self, thread: Thread, answered: Sequence[str] = (), **arguments: Any
+    ) -> Live:
         """Given the run and not its id, the engine refuses if the run has moved on."""
         run, settings, before = thread.last, self.settings, [*thread.current.lines]
         assert run is not None
         edit = settings.posted_state(self.request) if arguments else None
         if edit is not None and edit != run.state:
             arguments["state"] = edit
-        setup = Setup(settings, self.caller, settings.page(self.request, run))
+        setup = Setup(settings, self.caller, settings.page(self.request, run), answered)
         if "human_input" in arguments:
             before.append(Line(arguments["human_input"]))
         live = Live(setup, run.id, before)

@@ -67,9 +67,9 @@ class Question:
         return details | {"payload": about.payload} if self.is_for(caller) else details
 
 
-def questions(run: Run[Any] | None, frontend_tools: Sequence[str] = ()) -> list[Question]:
+def questions(run: Run[Any], frontend_tools: Sequence[str]) -> list[Question]:
     """What the run waits for from people. Deliveries are the application's to give."""
-    if run is None or (pause := run.pause) is None:
+    if (pause := run.pause) is None:
         return []
     calls = {call.id for call in run.steps[-1].tool_calls}
 

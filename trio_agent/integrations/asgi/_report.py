@@ -10,7 +10,6 @@ from trio_agent.stores import follow_run
 
 from ._encoder import Encoder
 from ._narrator import Narrator
-from ._questions import questions
 from ._request import ChatRequest, Refusal
 from ._runs import Live, Runs, logger
 from ._setup import Settings
@@ -121,5 +120,4 @@ class Report:
             error = run.error if "errors" in self._settings.reveal else None
             self._encoder.fail("run_failed", error or "The run failed.")
         else:
-            tools = self._settings.page(self._request, run).tools if run.pause else ()
-            self._encoder.finish(run, questions(run, [each.name for each in tools]))
+            self._encoder.finish(run, self._settings.questions(self._request, run))

@@ -1,6 +1,6 @@
 """Turns an app's settings and a caller into the agent and the arguments of one run."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -11,6 +11,7 @@ from trio_agent import Agent, Message, ModelClient, Run, Store, Stream
 
 from ._caller import Caller
 from ._frontend import Page, with_page
+from ._questions import Question, questions
 from ._request import ChatRequest
 
 _FOR_NEW_RUNS = ("metadata", "keep_agent")
@@ -41,6 +42,13 @@ class Settings:
         saved = Page.read(**metadata["page"])
         return Page((*saved.tools, *posted.tools), posted.context or saved.context)
 
+    def questions(self, request: ChatRequest | None, run: Run[Any] | None) -> list[Question]:
+        """What `run` waits for from people. Only the app's own agent has the page's tools."""
+        if run is None or run.pause is None:
+            return []
+        has_page = run.steps[-1].agent_id == self.agent.id
+        return questions(run, [each.name for each in self.page(request, run).tools if has_page])
+
     def posted_state(self, request: ChatRequest | None) -> Any:
         """Clients post `{}` when they have no state, which must not wipe the thread's."""
         return request.state if self.shared_state and request and request.state != {} else None
@@ -58,6 +66,8 @@ class Setup:
     settings: Settings
     caller: Caller
     page: Page
+    # The tools whose calls the caller may answer only because they seem to be the page's.
+    answered: Collection[str] = ()
 
     def begin(
         self, message: Message | None, metadata: Mapping[str, Any], **arguments: Any
@@ -82,7 +92,7 @@ class Setup:
         settings, caller, changes = self.settings, self.caller, dict[str, Any]()
         agent, options = settings.agent, dict(caller.options)
         if self.page.tools or self.page.context:
-            tools = with_page(options.get("tools", agent.tools), self.page)
+            tools = with_page(options.get("tools", agent.tools), self.page, self.answered)
             (options if "tools" in options else changes)["tools"] = tools
         client = settings.client if caller.client is None else caller.client
         options |= {"client": client, "deps": caller.deps, "store": settings.store}
