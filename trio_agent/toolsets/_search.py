@@ -23,7 +23,8 @@ Ranking = Callable[[str, Sequence[Tool]], Iterable[Tool | str] | Awaitable[Itera
 
 _DESCRIPTION = (
     "Find more tools. You have many that are not shown yet, so search before you decide that "
-    "something cannot be done. The tools that this names are yours to use from then on."
+    "something cannot be done, and for any that your instructions name. The tools that this "
+    "names are yours to use from then on."
 )
 _PARAMETERS = {
     "type": "object",
