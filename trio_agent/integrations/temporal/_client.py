@@ -50,7 +50,7 @@ _DECIDE_ATTEMPTS = 3
 class RunHandle:
     """Controls one run from asyncio code. Cancelling one of its methods leaves the run going.
 
-    Temporal's own errors, such as `RPCError`, pass through. `workflow` is Temporal's own handle.
+    Temporal's own errors, such as `RPCError`, pass through.
 
     Args:
         temporal: A client of the Temporal server.
@@ -59,9 +59,11 @@ class RunHandle:
 
     def __init__(self, temporal: Client, run_id: str) -> None:
         self.run_id = run_id
+        """The run's id."""
         self.workflow: WorkflowHandle[AgentWorkflow, Status] = temporal.get_workflow_handle_for(
             AgentWorkflow.run, run_id
         )
+        """Temporal's own handle of the workflow."""
 
     def __repr__(self) -> str:
         return f"<RunHandle {self.run_id}>"
