@@ -1,11 +1,13 @@
 """Reading several tokens at a time, on real sockets and a clock that the test moves."""
 
+import contextlib
 import ssl
 
 import pytest
 import trio
 import trio.testing
 
+from trio_agent import ModelError
 from trio_agent.clients import open_client
 
 from .replies import chat_delta
@@ -13,7 +15,9 @@ from .server import HELLO, STREAM_HEAD, Collector, chunk, serve, sse
 from .test_tls_and_proxies import certified
 
 TOKEN = chunk(sse(chat_delta(content="a")))
-END = chunk(sse(chat_delta("stop"), "[DONE]")) + chunk(b"")
+LAST_EVENT = chunk(sse(chat_delta("stop"), "[DONE]"))
+END = LAST_EVENT + chunk(b"")
+BROKEN_RECORD = b"\x17\x03\x03\x00\x20" + bytes(32)
 
 
 class SteppedClock(trio.abc.Clock):
@@ -97,6 +101,27 @@ def test_a_stream_does_not_wait_for_a_virtual_clock_or_near_its_deadline(arrival
     assert arrivals(10, gap=20, tokens=5, idle_timeout=0.5) == at_once
 
 
+@contextlib.asynccontextmanager
+async def over_tls(*pieces, then=b""):
+    """A client whose server sends each piece as a TLS record, and `then`, all in one write."""
+
+    async def reply(stream, received):
+        socket, records = stream.transport_stream, trio.testing.MemorySendStream()
+        stream.transport_stream = records
+        for piece in pieces:
+            await stream.send_all(piece)
+        stream.transport_stream = socket
+        await socket.send_all(records.get_data_nowait() + then)
+
+    authority, context = certified("127.0.0.1")
+    authority.configure_trust(ours := ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    async with (
+        serve(reply, tls=context) as server,
+        open_client("chat:m", server.url, ssl_context=ours) as client,
+    ):
+        yield client
+
+
 async def test_the_tls_records_of_one_read_are_published_in_one_step():
     class Steps(trio.abc.Instrument):
         count = 0
@@ -108,21 +133,21 @@ async def test_the_tls_records_of_one_read_are_published_in_one_step():
         def text(self, delta):
             self.said.append(steps.count)
 
-    async def reply(stream, received):
-        socket, records = stream.transport_stream, trio.testing.MemorySendStream()
-        stream.transport_stream = records
-        for piece in (STREAM_HEAD, *[TOKEN] * 20, END):
-            await stream.send_all(piece)
-        stream.transport_stream = socket
-        await socket.send_all(records.get_data_nowait())
-
-    authority, context = certified("127.0.0.1")
-    authority.configure_trust(ours := ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
-    async with (
-        serve(reply, tls=context) as server,
-        open_client("chat:m", server.url, ssl_context=ours) as client,
-    ):
+    async with over_tls(STREAM_HEAD, *[TOKEN] * 20, END) as client:
         trio.lowlevel.add_instrument(steps := Steps())
         await client.generate(HELLO, sink := Sink())
         trio.lowlevel.remove_instrument(steps)
     assert (len(sink.said), len(set(sink.said))) == (20, 1)
+
+
+@pytest.mark.parametrize("end", [END, LAST_EVENT])
+async def test_a_broken_tls_record_after_the_last_event_loses_nothing(end):
+    async with over_tls(STREAM_HEAD, TOKEN, TOKEN, end, then=BROKEN_RECORD) as client:
+        assert (await client.generate(HELLO, Collector())).text == "aa"
+
+
+async def test_a_broken_tls_record_fails_a_reply_after_the_tokens_that_came_before_it():
+    async with over_tls(STREAM_HEAD, TOKEN, TOKEN, then=BROKEN_RECORD) as client:
+        with pytest.raises(ModelError, match=r"broke.*SSL") as caught:
+            await client.generate(HELLO, sink := Collector())
+    assert (sink.said, caught.value.retryable) == (["a", "a"], True)

@@ -81,21 +81,28 @@ class _Reader:
     def __init__(self, connection: Any, exchange: Exchange, streams: _Streams) -> None:
         self._read = connection.read
         self._tls: ssl.SSLObject | None = connection.get_extra_info("ssl_object")
+        self._tls_error: ssl.SSLError | None = None
         self._exchange = exchange
         self._streams = streams
         self._tokens = self._last_read_size = 0
         self._first_token_at = self._last_token_at = math.inf
 
     async def read(self, max_bytes: int, **options: Any) -> bytes:
+        if self._tls_error is not None:
+            raise self._tls_error
         now = trio.current_time()
         if seconds := self._seconds_to_pause(now):
             await self._streams.pause(now, seconds)
         data: bytes = await self._read(max_bytes, **options)
         if data and self._tls is not None:
             # Trio reads one TLS record at a time. Add the others that arrived together with it.
-            with contextlib.suppress(ssl.SSLWantReadError):
+            try:
                 while len(data) < max_bytes and (record := self._tls.read(max_bytes - len(data))):
                     data += record
+            except ssl.SSLWantReadError:
+                pass
+            except ssl.SSLError as error:  # The records before it may complete the reply.
+                self._tls_error = error
         self._last_read_size = len(data)
         return data
 
