@@ -12,7 +12,7 @@ from trio_agent.clients import open_client
 
 from .replies import chat_delta
 from .server import HELLO, STREAM_HEAD, Collector, chunk, serve, sse
-from .test_tls_and_proxies import certified
+from .test_tls_and_proxies import certified, trust
 
 TOKEN = chunk(sse(chat_delta(content="a")))
 LAST_EVENT = chunk(sse(chat_delta("stop"), "[DONE]"))
@@ -44,18 +44,31 @@ class Timed(Collector):
 
 
 @pytest.fixture
-def arrivals(monkeypatch):
+def arrivals(monkeypatch, tmp_path):
     """For each stream, the milliseconds at which it gave tokens that were sent `gap` apart."""
 
-    async def connect(**options):  # Unlike TCP, a socket pair delivers before `send` returns.
-        ours, theirs = map(trio.SocketStream, trio.socket.socketpair())
-        servers.append(theirs)
-        await theirs.send_all(STREAM_HEAD)
-        return ours
+    async def accept(stream, scheme, proxy):
+        if proxy == "https":
+            stream = trio.SSLStream(stream, context, server_side=True)
+        if proxy:
+            await stream.receive_some()
+            await stream.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
+        if scheme == "https":
+            stream = trio.SSLStream(stream, context, server_side=True)
+        await stream.send_all(STREAM_HEAD)
+        servers.append(stream)
 
-    async def main(sinks, gap, tokens, options):
+    async def main(sinks, gap, tokens, scheme, proxy, options):
+        async def connect(**options):  # Unlike TCP, a socket pair delivers before `send` returns.
+            ours, theirs = map(trio.SocketStream, trio.socket.socketpair())
+            nursery.start_soon(accept, theirs, scheme, proxy)
+            return ours
+
+        monkeypatch.setattr(trio, "open_tcp_stream", connect)
+        if proxy:
+            monkeypatch.setenv("HTTPS_PROXY", f"{proxy}://127.0.0.1:2")
         async with (
-            open_client("chat:m", "http://127.0.0.1:1", **options) as client,
+            open_client("chat:m", f"{scheme}://127.0.0.1:1", **options) as client,
             trio.open_nursery() as nursery,
         ):
             for sink in sinks:
@@ -69,15 +82,16 @@ def arrivals(monkeypatch):
                 await trio.testing.wait_all_tasks_blocked()
             nursery.cancel_scope.cancel()
         while servers:
-            await servers.pop().aclose()
+            await trio.aclose_forcefully(servers.pop())
 
-    def arrivals(streams, gap, tokens, clock=SteppedClock, **options):
+    def arrivals(streams, gap, tokens, clock=SteppedClock, scheme="http", proxy=None, **options):
         sinks = [Timed() for _ in range(streams)]
-        trio.run(main, sinks, gap, tokens, options, clock=clock())
+        trio.run(main, sinks, gap, tokens, scheme, proxy, options, clock=clock())
         return [sink.said for sink in sinks]
 
     servers = []
-    monkeypatch.setattr(trio, "open_tcp_stream", connect)
+    authority, context = certified("127.0.0.1")
+    trust(authority, monkeypatch, tmp_path)
     return arrivals
 
 
@@ -90,9 +104,15 @@ def test_tokens_that_come_slowly_do_not_wait(arrivals, streams, gap):
     assert arrivals(streams, gap, tokens=5) == [[gap * n for n in range(5)]] * streams
 
 
-def test_one_fast_stream_waits_eight_milliseconds(arrivals):
-    (times,) = arrivals(1, gap=3, tokens=9)
+@pytest.mark.parametrize(("scheme", "proxy"), [("http", None), ("https", None), ("https", "http")])
+def test_one_fast_stream_waits_eight_milliseconds(arrivals, scheme, proxy):
+    (times,) = arrivals(1, gap=3, tokens=9, scheme=scheme, proxy=proxy)
     assert times == [0, 3, 6, 9, 18, 18, 27, 27, 27]
+
+
+def test_streams_through_an_https_proxy_do_not_fall_behind(arrivals):
+    at_once = [[20 * n for n in range(9)]] * 10
+    assert arrivals(10, gap=20, tokens=9, scheme="https", proxy="https") == at_once
 
 
 def test_a_stream_does_not_wait_for_a_virtual_clock_or_near_its_deadline(arrivals):

@@ -58,8 +58,9 @@ _STREAMS = trio.lowlevel.RunVar[_Streams | None]("trio_agent.clients.streams", N
 @contextlib.contextmanager
 def batching(response: httpx2.Response, exchange: Exchange) -> Iterator[None]:
     """Pace the reads of `response`, if it is a stream that has a connection to itself."""
-    connection = response.extensions.get("network_stream")
-    if connection is None or response.http_version != "HTTP/1.1" or not exchange.is_stream:
+    connection: Any = response.extensions.get("network_stream")
+    is_alone = connection is not None and response.http_version == "HTTP/1.1"
+    if not (is_alone and exchange.is_stream) or _is_tls_inside_tls(connection):
         yield
         return
     if (streams := _STREAMS.get()) is None:
@@ -73,6 +74,16 @@ def batching(response: httpx2.Response, exchange: Exchange) -> Iterator[None]:
     finally:
         streams.count -= 1
         vars(connection).pop("read", None)
+
+
+def _is_tls_inside_tls(connection: Any) -> bool:
+    """Whether this is a tunnel through an `https://` proxy.
+
+    A read then takes only one of the proxy's records, so with pauses the stream would fall ever
+    further behind. httpx2 has no public way to ask this.
+    """
+    stream = getattr(connection, "_stream", None)
+    return isinstance(getattr(stream, "transport_stream", None), trio.SSLStream)
 
 
 class _Reader:
