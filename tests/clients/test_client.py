@@ -8,6 +8,7 @@ import pytest
 
 from trio_agent import ContextWindowError, ModelError, Usage, create_agent
 from trio_agent.clients import FallbackClient, Price, open_client
+from trio_agent.clients._chat import ChatCodec
 from trio_agent.testing import ScriptedClient
 
 from .replies import body
@@ -95,6 +96,14 @@ async def test_an_anthropic_token_is_sent_as_a_bearer(monkeypatch):
 async def test_the_messages_address_works_with_or_without_v1(path):
     request, _ = await exchange("messages:m", base_url=f"http://example.com{path}?x=1")
     assert request.url == "http://example.com/v1/messages?x=1"
+
+
+async def test_a_codecs_path_with_no_leading_slash_does_not_change_the_host():
+    class Relative(ChatCodec):
+        path = "chat/completions"
+
+    sent, _ = await exchange("acme:m", base_url="https://api.example.com", protocol=Relative)
+    assert sent.url == "https://api.example.com/chat/completions"
 
 
 async def test_a_models_name_may_hold_a_colon():

@@ -21,9 +21,8 @@ class Endpoint:
 
     def url(self, path: str, query: str = "") -> str:
         """Return `base_url` with `path` added to its path, and `query` to its query."""
-        scheme, host, root, fixed, _ = self.root
-        query = "&".join(filter(None, (fixed, query)))
-        return f"{scheme}://{host}{root}{path}{'?' if query else ''}{query}"
+        query = "&".join(filter(None, (self.root.query, query)))
+        return self.root._replace(path=self.root.path + path, query=query).geturl()
 
     def origin(self, protocol: str) -> str:
         """Return the `Native.origin` for replies that this server sends on `protocol`."""
