@@ -45,6 +45,12 @@ async def test_a_model_may_think_for_six_minutes_behind_pings(autojump_clock):
     assert trio.current_time() == 360
 
 
+async def test_the_idle_timeout_counts_from_the_latest_token(autojump_clock):
+    token, end = sse(chat_delta(content="a")), sse(chat_delta("stop"), "[DONE]")
+    async with client_of("chat:m", token, 0.9, token, 299.5, end) as client:
+        assert (await client.generate(HELLO, Collector())).text == "aa"
+
+
 async def test_a_reply_may_stream_for_twenty_minutes(autojump_clock):
     deltas = [10, sse(chat_delta(content="a"))] * 120
     async with client_of("chat:m", *deltas, sse(chat_delta("stop"), "[DONE]")) as client:

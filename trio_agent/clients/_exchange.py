@@ -107,7 +107,7 @@ class Exchange:
         elif now >= self._renew_at:
             # Moving a deadline costs as much as reading an event, so a burst moves it only once.
             limits = self._limits
-            self._renew_at = now + min(1, limits.silence / 100)
+            self._renew_at = now + min(0.05, limits.silence / 100)
             self.scope.deadline = min(
                 self._ends_at, now + limits.silence, self._progress_at + limits.no_progress
             )
