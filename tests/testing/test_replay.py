@@ -5,6 +5,9 @@ import pytest
 import trio
 
 from trio_agent import (
+    AgentError,
+    ContextWindowError,
+    Message,
     ModelError,
     ModelResponse,
     Run,
@@ -12,7 +15,9 @@ from trio_agent import (
     ToolContext,
     Usage,
     create_agent,
+    max_tokens_used,
     step_count_is,
+    summarize_history,
     tool,
     trim_history,
 )
@@ -192,4 +197,110 @@ async def test_a_run_replays_if_a_request_that_was_trimmed_was_then_interrupted(
     client = ScriptedClient(steer, read_until_trimmed, repeat=True)
     async with agent.stream("Read.", client=client) as stream:
         run = await stream.result()
+    assert (await replay(agent, run)).output == "Done."
+
+
+async def test_a_run_replays_if_an_interruption_took_it_past_its_stop_condition():
+    @tool
+    async def wait():
+        stream.send("Stop.", interrupt=True)
+        await trio.sleep_forever()
+
+    agent = create_agent(id="a", tools=[wait], stop_when=step_count_is(1))
+    async with agent.stream("Go.", client=ScriptedClient(ToolCall("c", "wait"), "Ok.")) as stream:
+        run = await stream.result()
+    assert (await replay(agent, run)).text == "Ok."
+
+
+async def test_a_sub_agent_that_is_run_again_counts_its_steps_afresh():
+    @tool(undo=lambda input, result, context: None)
+    async def hold():
+        return "held"
+
+    helper = create_agent(id="helper", tools=[hold], max_steps=1)
+    agent = create_agent(id="a", tools=[helper.as_tool(id="help", description="Help.")])
+    calls = ToolCall("c", "help", {"input": "Go."}), ToolCall("h", "hold")
+    client = ScriptedClient(*calls, "Helped.", "Done.")
+    with pytest.raises(AgentError, match="MaxStepsError") as failure:
+        await agent.run("Go.", client=client)
+    run = await agent.continue_run(failure.value.run, client=client, reruns=["c"])
+    assert (await replay(agent, run)).output == "Done."
+
+
+BUSY, TOO_LONG = ModelError("busy", retryable=True), ContextWindowError("too long")
+
+
+async def test_a_request_replays_if_it_was_retried_and_then_overflowed(autojump_clock):
+    agent = create_agent(id="a", tools=[read_page], shape_history=trim_history(9000))
+    client = ScriptedClient(reads(1), reads(2), BUSY, TOO_LONG, "Done.")
+    assert (await replay(agent, await agent.run("Read.", client=client))).output == "Done."
+
+
+async def test_a_request_replays_if_it_was_interrupted_and_then_overflowed():
+    async def interrupt(request):
+        stream.send("Stop.", interrupt=True)
+        await trio.sleep_forever()
+
+    agent = create_agent(id="a", tools=[read_page], shape_history=trim_history(9000))
+    client = ScriptedClient(reads(1), reads(2), interrupt, TOO_LONG, "Done.")
+    async with agent.stream("Read.", client=client) as stream:
+        run = await stream.result()
+    assert (await replay(agent, run)).output == "Done."
+
+
+async def test_a_hooks_request_from_before_a_failure_does_not_answer_its_later_one():
+    async def with_note(view):
+        asked = attrs.evolve(view.request, instructions="Make a note.")
+        return [*view.messages, Message("user", (await view.generate(asked)).text)]
+
+    agent = create_agent(id="a", shape_history=with_note)
+    client = ScriptedClient("First note.", ModelError("down"), "Second note.", "Done.")
+    with pytest.raises(ModelError) as failure:
+        await agent.run("Go.", client=client)
+    run = await agent.continue_run(failure.value.run, client=client)
+    assert (await replay(agent, run)).output == "Done."
+
+
+async def test_the_providers_count_still_applies_after_an_interrupted_request_that_was_trimmed():
+    agent = create_agent(id="a", tools=[read_page], shape_history=trim_history(2000))
+
+    async def interrupt_at_length(request):
+        stream.send("Stop. " * 400, interrupt=True)
+        await trio.sleep_forever()
+
+    script = reads(1), reads(2), reads(3), reads(4, input_tokens=1900)
+    client = ScriptedClient(*script, interrupt_at_length, "Done.")
+    async with agent.stream("Read.", client=client) as stream:
+        run = await stream.result()
+    assert (await replay(agent, run)).output == "Done."
+
+
+NOTES = ModelResponse("Notes.", usage=Usage(input_tokens=500), finish_reason="stop")
+
+
+async def test_a_summary_does_not_count_towards_the_budget_before_its_own_request():
+    def read_on(request):
+        if any(each.from_library for each in request.messages):
+            stream.send("Go on.")
+        return reads(len(client.requests))
+
+    history = summarize_history(1500, client=ScriptedClient(NOTES, repeat=True))
+    agent = create_agent(
+        id="a", tools=[read_page], shape_history=history, stop_when=max_tokens_used(500)
+    )
+    client = ScriptedClient(read_on, repeat=True)
+    async with agent.stream("Read.", client=client) as stream:
+        run = await stream.result()
+    assert (await replay(agent, run)).stop_reason == "max_tokens:500"
+
+
+async def test_a_summary_that_was_made_beside_parallel_guardrails_replays(autojump_clock):
+    async def guard(text):
+        await trio.sleep(3)
+
+    history = summarize_history(500, client=ScriptedClient(NOTES, repeat=True, latency=2))
+    agent = create_agent(id="a", shape_history=history, parallel_guardrails=[guard])
+    earlier = [Message(role, "words " * 100) for role in ("user", "assistant") * 3]
+    run = await agent.run("Go.", client=ScriptedClient("Done."), history=earlier)
+    assert [side.request is None for side in run.steps[0].side_requests] == [True, False]
     assert (await replay(agent, run)).output == "Done."

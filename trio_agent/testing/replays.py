@@ -5,6 +5,7 @@ is the saved one, and no tool can run. Just before each reply is copied, today's
 request from the journal so far, and that request is compared with the saved one.
 """
 
+import contextlib
 import difflib
 import hashlib
 import json
@@ -21,11 +22,11 @@ from .._core import journal as j
 from .._core.errors import ContextWindowError, ModelError
 from .._core.jsontext import encode, shorten
 from .._core.messages import Message
-from .._core.model import ModelRequest, ModelResponse
+from .._core.model import ModelRequest, ModelResponse, Usage
 from .._core.record import Record
 from .._core.requests import stored_settings
 from .._core.run import Run, Snapshot, snapshot_of
-from .._core.steps import Step, view_step
+from .._core.steps import view_side_request, view_step
 from .._engine.agent import Agent
 from .._engine.answer import read_answer
 from .._engine.arguments import check_call
@@ -84,6 +85,31 @@ class _Differs(BaseException):
     """Not an `Exception`, so that the engine and the application's middleware let it through."""
 
 
+@attrs.frozen
+class _Start:
+    """The parts of a record that a request adds to before its reply, as the request found them."""
+
+    notes: dict[str, Any]
+    usage: Usage
+    lead_up: int  # how many of its entries are from earlier requests, which got no reply
+
+
+@attrs.define
+class _Continuation:
+    """What is known about one agent since it last began or was continued."""
+
+    replies: int = 0
+    scratch: dict[Any, Any] = attrs.Factory(dict)
+    start: _Start | None = None  # of the request under way, once that has written something
+    was_sent_message: bool = False  # since the last reply
+
+
+@attrs.frozen
+class _SavedReply:
+    request: list[str]
+    response: ModelResponse
+
+
 class _Replay:
     def __init__(self, agent: Options, saved: Record, deps: Any, options: Any) -> None:
         self._first = agent
@@ -92,35 +118,18 @@ class _Replay:
         self._saved = saved
         self._environment = Environment(client=ScriptedClient(), deps=deps)
         self._record = Record(saved.began, saved.inherited)
-        self._scratch: dict[tuple[str, ...], dict[Any, Any]] = {}
-        self._asked: dict[tuple[str, ...], int] = {}  # requests since each agent last began
+        self._continuations: dict[tuple[str, ...], _Continuation] = {(): _Continuation()}
         self._output: Any = UNSET
         self._lacks_requests = False
 
     async def run(self) -> Run[Any]:
         __tracebackhide__ = True
-        # What a request leaves in the journal before its reply. Today's hooks start without it.
-        lead_up: list[j.Entry] = []
-        has_new_notes = False
         for entry in self._saved.journal[1:]:
-            if isinstance(entry, j.Noted | j.Replied):
-                has_new_notes = isinstance(entry, j.Noted)
-            elif isinstance(entry, j.InputTaken) and has_new_notes:
-                # An interrupted request is not built again, so the hook must read what that noted.
-                self._scratch.pop((), None)
-            if isinstance(j.innermost(entry), j.Noted | j.Spent | j.RequestFailed):
-                lead_up.append(entry)
-                continue
             try:
-                entry = await self._check(entry, ())
+                self._record.apply(await self._check(entry, ()))
             except _Differs as difference:
                 text = f"the replay of run {self._saved.began.run_id} differs {difference}"
                 raise AssertionError(shorten(text, 10_000)) from None
-            for each in (*lead_up, entry):
-                self._record.apply(each)
-            lead_up = []
-        for each in lead_up:
-            self._record.apply(each)
         if self._lacks_requests:
             warnings.warn(
                 "this run did not keep its requests, so replay cannot see a change of instructions "
@@ -133,19 +142,48 @@ class _Replay:
         """Check one entry of the agent at the end of `path`, and return today's form of it."""
         if isinstance(entry, j.Nested):
             return replace(entry, entry=await self._check(entry.entry, (*path, entry.call_id)))
-        if isinstance(entry, j.Resumed):
-            self._asked.pop(path, None)
-            self._scratch.pop(path, None)  # as in the run, where it lasted for one continuation
+        if isinstance(entry, j.Began | j.Resumed):
+            self._continuations[path] = _Continuation()
             if not path:
                 self._agent = override(self._first, self._options, entry).agent
+            return entry
+        entry = await self._check_against_agent(entry, path)
+        self._follow(entry, path)
+        return entry
+
+    def _follow(self, entry: j.Entry, path: tuple[str, ...]) -> None:
+        """Keep track of where each request begins. `entry` has not been applied yet."""
+        current, record = self._continuations[path], _record_at(self._record, path)
+        assert record is not None
+        match entry:
+            case j.Noted() | j.Spent() | j.RequestFailed():
+                if current.start is None:
+                    current.start = _Start(dict(record.notes), record.usage, len(record.lead_up))
+            case j.InputGiven(queued=False) if current.start is not None:
+                # Notes that come before a run's input are its conversation's.
+                current.start = attrs.evolve(current.start, notes=dict(record.notes))
+            case j.InputGiven():
+                pass  # it can come at any time
+            case j.InputTaken():
+                current.start = None
+                current.was_sent_message |= any(not q.message.from_library for q in record.queued)
+            case j.Replied():
+                current.start, current.was_sent_message = None, False
+                current.replies += 1
+            case _:
+                current.start = None
+
+    async def _check_against_agent(self, entry: j.Entry, path: tuple[str, ...]) -> j.Entry:
+        if isinstance(entry, j.InputTaken) and self._continuations[path].start is not None:
+            await self._repeat_interrupted_request(path)
         if not isinstance(entry, j.Replied | j.CallStarted | j.CallEnded | j.Ended):
             return entry
-        # What today's hooks write while they build a request goes to a copy, and is not kept.
-        record = self._record.copy() if isinstance(entry, j.Replied) else self._record
-        if (parts := await self._parts_at(record, path)) is None:
+        is_reply = isinstance(entry, j.Replied)
+        parts = await (self._parts_to_ask(path) if is_reply else self._parts_at(self._record, path))
+        if parts is None:
             return entry
         inside = f" of the sub-agent in call {'/'.join(path)}" if path else ""
-        where = f"at step {len(parts.record.steps) - (not isinstance(entry, j.Replied))}{inside}"
+        where = f"at step {len(parts.record.steps) - (not is_reply)}{inside}"
         if isinstance(entry, j.Replied):
             await self._check_request(parts, entry, path, where)
         elif isinstance(entry, j.Ended):
@@ -170,35 +208,52 @@ class _Replay:
             parts = tool.execute.parts_of(site, step.calls[call_id])
         return parts
 
+    async def _parts_to_ask(self, path: tuple[str, ...]) -> RunParts | None:
+        """Parts with the record as the request found it. Today's hooks write to a copy."""
+        parts = await self._parts_at(self._record.copy(), path)
+        if parts is not None and (start := self._continuations[path].start) is not None:
+            parts.record.notes, parts.record.spent = dict(start.notes), [start.usage]
+        return parts
+
     async def _check_request(
         self, parts: RunParts, reply: j.Replied, path: tuple[str, ...], where: str
     ) -> None:
-        asked = self._asked.get(path, 0)
-        self._asked[path] = asked + 1
-        reason = "max_steps" if asked == parts.agent.max_steps else None
-        if asked and (reason := reason or await parts.budget.stop_reason()):
+        current = self._continuations[path]
+        reason = "max_steps" if current.replies == parts.agent.max_steps else None
+        # A message that interrupts is answered whatever the stop conditions say, and the journal
+        # does not tell it from any other.
+        if current.replies and not current.was_sent_message:
+            reason = reason or await parts.budget.stop_reason()
+        if reason:
             raise _Differs(f"{where}: today's agent would have stopped already ({reason})")
 
-        saved: Record | None = self._saved
-        for call_id in path:
-            steps = saved.steps if saved else ()
-            saved = next((s.calls[call_id].child for s in steps if call_id in s.calls), None)
-        index = len(parts.record.steps)
+        saved, index = _record_at(self._saved, path), len(parts.record.steps)
         if saved is None or index >= len(saved.steps) or saved.steps[index].reply is not reply:
             return  # a sub-agent's first try, which a rerun has replaced
-        step, role = view_step(saved, index), parts.role(parts.record.active_agent_id)
-        expected = step.request
-        if expected is None:
+        if (expected := view_step(saved, index).request) is None:
             self._lacks_requests = True
             return
-        model = _SavedModel(step, expected, reply.response, where)
+        await self._ask(parts, current, _SavedReply(_as_lines(expected), reply.response), where)
+
+    async def _repeat_interrupted_request(self, path: tuple[str, ...]) -> None:
+        """Take a request as far as it went, which leaves the history hook's `scratch` as it was."""
+        if (parts := await self._parts_to_ask(path)) is not None:
+            with contextlib.suppress(_Differs):
+                await self._ask(parts, self._continuations[path], None, "")
+
+    async def _ask(
+        self, parts: RunParts, current: _Continuation, reply: _SavedReply | None, where: str
+    ) -> None:
+        record, role = parts.record, parts.role(parts.record.active_agent_id)
+        lead_up = record.lead_up[current.start.lead_up :] if current.start else ()
+        model = _SavedModel(lead_up, reply, where)
         # The saved reply has been through the output guardrails already.
         middleware = (*role.hooks.model_middleware, model.answer)
         hooks = attrs.evolve(role.hooks, model_middleware=middleware, output_guardrails=())
         settings = await StepSettings(parts).of_next_step(())
         question = Question(Role(role.agent, hooks), settings, ())
         try:
-            await ask(parts, question, Inbox(parts), self._scratch.setdefault(path, {}))
+            await ask(parts, question, Inbox(parts), current.scratch)
         except ModelError:
             if model.difference is None:
                 raise
@@ -221,6 +276,13 @@ class _Replay:
             return replace(ended, output=UNSET)
 
 
+def _record_at(record: Record | None, path: tuple[str, ...]) -> Record | None:
+    for call_id in path:
+        steps = reversed(record.steps) if record else ()
+        record = next((s.calls[call_id].child for s in steps if call_id in s.calls), None)
+    return record
+
+
 async def _tool_of(parts: RunParts, call_id: str) -> Tool | None:
     steps = parts.record.steps
     if call_id not in steps[-1].calls:  # the undo of an earlier step's call
@@ -230,27 +292,29 @@ async def _tool_of(parts: RunParts, call_id: str) -> Tool | None:
 
 
 class _SavedModel:
-    """The innermost model middleware of one step. It never calls a client."""
+    """The innermost model middleware of one request. It never calls a client."""
 
     def __init__(
-        self, step: Step, request: ModelRequest, response: ModelResponse, where: str
+        self, lead_up: Sequence[j.RequestFailed | j.Spent], reply: _SavedReply | None, where: str
     ) -> None:
         self.difference: str | None = None
         self._where = where
-        self._failures = list(step.failed_attempts)
-        self._sides = [each for each in step.side_requests if each.request is not None]
-        self._request = _as_lines(request)
-        self._response = response
+        errors = [each.error for each in lead_up if isinstance(each, j.RequestFailed)]
+        self._failures = [error for error in errors if error != "cancelled"]
+        self._sides = [view_side_request(each) for each in lead_up if isinstance(each, j.Spent)]
+        self._reply = reply
 
     async def answer(self, request: ModelRequest, _sink: Any, _call_next: Any) -> ModelResponse:
         lines = _as_lines(request)
-        if lines == self._request:
-            return self._response
-        sides = [_as_lines(side.request) for side in self._sides if side.request]
+        if self._reply is not None and lines == self._reply.request:
+            return self._reply.response
+        # One that was made beside parallel guardrails was not saved, so it fits any request.
+        sides = [_as_lines(side.request) if side.request else lines for side in self._sides]
         if lines in sides:
             side = self._sides.pop(sides.index(lines))
             return ModelResponse(side.text, usage=side.usage, finish_reason="stop")
-        nearest = max([self._request, *sides], key=lambda saved: len({*saved} & {*lines}))
+        main = [] if self._reply is None else self._reply.request
+        nearest = max([main, *sides], key=lambda saved: len({*saved} & {*lines}))
         diff = difflib.unified_diff(nearest, lines, "saved", "today", lineterm="")
         self.difference = f"in the request {self._where}:\n" + "\n".join(diff)
         raise self._next_failure()
@@ -260,8 +324,9 @@ class _SavedModel:
         a shorter history, and so to that request."""
         if not self._failures:
             return _Differs(self.difference)
-        error = self._failures.pop(0).error
-        return (ContextWindowError if error.startswith("ContextWindow") else ModelError)(error)
+        # The failures before an overflow may only have been retried, and an overflow leads to both.
+        overflows = any(error.startswith("ContextWindow") for error in self._failures)
+        return (ContextWindowError if overflows else ModelError)(self._failures.pop(0))
 
 
 def _as_lines(request: ModelRequest) -> list[str]:
