@@ -11,6 +11,7 @@ from trio_agent import (
     ModelError,
     ModelResponse,
     Run,
+    StepStartedEvent,
     ToolCall,
     ToolContext,
     Usage,
@@ -304,3 +305,19 @@ async def test_a_summary_that_was_made_beside_parallel_guardrails_replays(autoju
     run = await agent.run("Go.", client=ScriptedClient("Done."), history=earlier)
     assert [side.request is None for side in run.steps[0].side_requests] == [True, False]
     assert (await replay(agent, run)).output == "Done."
+
+
+async def test_a_run_replays_if_a_request_was_interrupted_before_it_was_sent(autojump_clock):
+    async def slow_listener(event):
+        if isinstance(event, StepStartedEvent) and event.step_index == 4:
+            await trio.sleep(2)
+
+    agent = create_agent(id="a", tools=[read_page], shape_history=trim_history(2000))
+    client = ScriptedClient(reads(1), reads(2), reads(3), reads(4, input_tokens=2500), "Done.")
+    run = await agent.run("Read.", client=client, stop_when=step_count_is(4))
+    async with agent.continue_stream(run, client=client, on_event=slow_listener) as stream:
+        await trio.sleep(1)
+        stream.send("Stop.", interrupt=True)
+        run = await stream.result()
+    assert len(client.requests[-1].messages) == 10
+    assert (await replay(agent, run)).text == "Done."

@@ -54,6 +54,7 @@ class Window:
         self._strategy = strategy
         self._preamble: tuple[object, int] = (None, 0)
         self._sent = 0  # the size of the previous request, or 0 if that is unknown
+        self._answered = 0  # likewise for the request that got the latest reply
         cut = load_cut(view, strategy)
         self.cut = Cut(cut.start)
         self.body: list[Message] = []
@@ -181,8 +182,10 @@ class Window:
         if len(messages) < known or messages[known - 1] is not self.messages[-1]:
             return False
         self._append(new := messages[known:])
-        if sum(message.role == "assistant" for message in new) > 1:
-            self._sent = 0  # another agent made the latest request, and then handed back
+        # With no reply, the previous request was interrupted. With several, another agent made
+        # the latest request, and then handed back.
+        if replies := sum(message.role == "assistant" for message in new):
+            self._answered = self._sent if replies == 1 else 0
         self.messages, self.unseen = messages, _first_unseen(messages)
         return True
 
@@ -195,8 +198,8 @@ class Window:
         if preamble != self._preamble[0]:
             self._preamble = (preamble, _preamble_size(request))
         # The provider's own count corrects the estimate for text that is dense in tokens.
-        counted = usage.input_tokens * BYTES_PER_TOKEN if usage and self._sent else 0
-        self.overhead = max(self._preamble[1], counted - self._sent)
+        counted = usage.input_tokens * BYTES_PER_TOKEN if usage and self._answered else 0
+        self.overhead = max(self._preamble[1], counted - self._answered)
 
 
 def notice(summary: str) -> Message:
