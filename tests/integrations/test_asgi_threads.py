@@ -24,6 +24,7 @@ from trio_agent import (
 from trio_agent.integrations.asgi import Caller, _memory, _sse, create_app
 from trio_agent.stores import MemoryStore
 from trio_agent.testing import ScriptedClient, Streamed
+from trio_agent.toolsets import tool_search
 
 from .asgi_client import Chat, answers, in_process
 from .test_asgi import NO, YES, chat_with, payer, seen, store  # noqa: F401
@@ -410,15 +411,37 @@ def after_a_handoff(ask):
     return {"handoffs": [create_agent(id="b", tools=[ask])]}
 
 
-@pytest.mark.parametrize("options", [listed, computed, in_a_toolset, after_a_handoff])
+def chosen_by_a_tool(ask):
+    chosen = {"tools": [ask]}
+    return {"tools": [attrs.evolve(count, next_turn_params=chosen)]}
+
+
+def chosen_by_a_chosen_tool(ask):
+    chosen = {"tools": lambda turn: chosen_by_a_tool(ask)["tools"]}
+    return in_a_toolset(attrs.evolve(count, next_turn_params=chosen))
+
+
+@pytest.mark.parametrize(
+    ("options", "calls"),
+    [
+        (listed, []),
+        (computed, []),
+        (in_a_toolset, []),
+        (after_a_handoff, ["transfer_to_b"]),
+        (chosen_by_a_tool, ["count"]),
+        (chosen_by_a_chosen_tool, ["count", "count"]),
+    ],
+)
 @pytest.mark.parametrize("at_first", [[], page_tools("ask")])
-async def test_a_page_cannot_answer_for_the_agents_tool_by_taking_its_name(options, at_first):
+async def test_a_page_cannot_answer_for_the_agents_tool_by_taking_its_name(
+    options, calls, at_first
+):
     def identify(request):
         user = request.headers["x-user"]
         return Caller("ada", decides=["hitl"] if user == "manager" else [])
 
     ask = define_tool(id="ask", description="The agent's", on_tool_called=lambda input: None)
-    first = [ToolCall("c0", "transfer_to_b")] if options is after_a_handoff else []
+    first = [ToolCall(f"first{n}", name) for n, name in enumerate(calls)]
     client = ScriptedClient(*first, ToolCall("c1", "ask"), "Done.")
     app = {"frontend_tools": True, "identify": identify}
     http = chat_with(client, kept := MemoryStore(), app=app, **options(ask)).http
@@ -439,6 +462,18 @@ async def test_a_page_needs_no_power_to_answer_its_own_tool():
     await chat.say("Go", tools=page_tools("locate"))
     chat.messages.append({"id": "r", "role": "tool", "toolCallId": "c1", "content": "Oslo"})
     assert (await chat.say()).text == "Done."
+
+
+async def test_a_pages_answer_stands_if_the_agent_later_finds_a_tool_of_that_name():
+    search = ToolCall("c2", "search_tools", {"query": "count"})
+    client = ScriptedClient(ToolCall("c1", "count"), search, ToolCall("c3", "count"), "Done.")
+    app = {"frontend_tools": True, "identify": lambda request: Caller("ada", decides=[])}
+    chat = chat_with(client, None, app=app, tools=[tool_search([count])])
+    await chat.say("Go", tools=page_tools("count"))
+    chat.messages.append({"id": "r", "role": "tool", "toolCallId": "c1", "content": "many"})
+    reply = await chat.say()
+    assert reply.results == [("c1", "many"), ("c2", '["count"]'), ("c3", "1")]
+    assert reply.text == "Done."
 
 
 @pytest.mark.parametrize("tools", [[{"name": "no spaces"}], [{"name": 1}], [{"name": "t"}] * 129])

@@ -32,6 +32,7 @@ from trio_agent import (
 from trio_agent.stores import follow_run
 
 from ._caller import Caller
+from ._frontend import Claim
 from ._questions import Decisions, Question, decide
 from ._report import Teller
 from ._request import ChatRequest, Posted, Refusal, digest, join
@@ -240,8 +241,9 @@ class Exchange:
             and each.target in decisions.tool_outputs
             and each.kind not in self.caller.decides
         ]
+        claim = Claim(thread.last.steps[-1].index, for_page) if for_page else None
         try:
-            live = await self._continue(thread, for_page, **arguments)
+            live = await self._continue(thread, claim, **arguments)
         except RunConflictError:
             raise
         except (ValueError, GuardrailError) as error:
@@ -251,16 +253,14 @@ class Exchange:
             raise Refusal("invalid_answer", text) from None
         return self._follow(live, catch_up=False)
 
-    async def _continue(
-        self, thread: Thread, answered: Sequence[str] = (), **arguments: Any
-    ) -> Live:
+    async def _continue(self, thread: Thread, claim: Claim | None = None, **arguments: Any) -> Live:
         """Given the run and not its id, the engine refuses if the run has moved on."""
         run, settings, before = thread.last, self.settings, [*thread.current.lines]
         assert run is not None
         edit = settings.posted_state(self.request) if arguments else None
         if edit is not None and edit != run.state:
             arguments["state"] = edit
-        setup = Setup(settings, self.caller, settings.page(self.request, run), answered)
+        setup = Setup(settings, self.caller, settings.page(self.request, run), claim)
         if "human_input" in arguments:
             before.append(Line(arguments["human_input"]))
         live = Live(setup, run.id, before)

@@ -1,5 +1,6 @@
 """What a page can add to a run, if the app accepts it: tools and context."""
 
+import functools
 import inspect
 from collections.abc import Awaitable, Collection, Sequence
 from typing import Any, TypeVar
@@ -59,33 +60,64 @@ class _Offered:
         return self.offered
 
 
-def with_page(tools: Any, page: Page, answered: Collection[str]) -> Any:
+@attrs.frozen
+class Claim:
+    """The tools whose calls a caller may answer only because they seem to be the page's."""
+
+    step_index: int
+    names: Collection[str]
+
+    async def check(self, tools: Any, turn: Turn[Any]) -> list[Tool | _Offered] | None:
+        """Work out the agent's own `tools` for `turn`.
+
+        Raises `ValueError` if the claim is to one of them. That is before any answer is taken.
+        """
+        if (members := await _members(tools, turn)) is None:
+            return None
+        if turn.step_index == self.step_index and (clashes := _ids(members) & {*self.names}):
+            raise ValueError(f"{min(clashes)!r} is the agent's tool, so the page cannot answer it")
+        return list(map(self._passed_on, members)) if turn.step_index < self.step_index else members
+
+    def _passed_on(self, member: Tool | _Offered) -> Tool | _Offered:
+        """A tool can choose the next turn's tools, and those are the agent's too."""
+        if isinstance(member, _Offered):
+            tools: Any = map(self._passed_on, member.offered.tools)
+            return _Offered(attrs.evolve(member.offered, tools=tools))
+        if "tools" not in (params := member.next_turn_params or {}):
+            return member
+        checked = functools.partial(self.check, params["tools"])
+        return attrs.evolve(member, next_turn_params={**params, "tools": checked})
+
+
+def with_page(tools: Any, page: Page, claim: Claim | None) -> Any:
     """The agent option `tools`, with the page's tools and context added.
 
-    The agent's own tools keep their names. If one has a name in `answered`, the page is answering
-    a call that was not its own, so the turn raises `ValueError` before the answer is taken.
+    The agent's own tools keep their names.
     """
     defined = [_define(spec) for spec in {spec.name: spec for spec in page.tools}.values()]
 
     async def each_turn(turn: Turn[Any]) -> Sequence[Any]:
-        own = (
-            tools if isinstance(tools, Tool) or not callable(tools) else await _awaited(tools(turn))
-        )
-        members: list[Tool | _Offered] = []
-        taken: set[str] = set()
-        for each in [own] if isinstance(own, Tool | Toolset) else own or ():
-            if isinstance(each, Tool):
-                members.append(each)
-                taken.add(each.id)
-            else:
-                members.append(_Offered(offer := await _awaited(each.offer(turn))))
-                taken.update(tool.id for tool in offer.tools)
-        if clashes := taken.intersection(answered):
-            raise ValueError(f"{min(clashes)!r} is the agent's tool, so the page cannot answer it")
+        members = await (_members if claim is None else claim.check)(tools, turn) or []
+        taken = _ids(members)
         added = [each for each in defined if each.id not in taken]
         return [*members, _Offered(Offer(added, page.instructions()))]
 
     return each_turn
+
+
+async def _members(tools: Any, turn: Turn[Any]) -> list[Tool | _Offered] | None:
+    own = tools if isinstance(tools, Tool) or not callable(tools) else await _awaited(tools(turn))
+    if own is None:
+        return None
+    return [
+        each if isinstance(each, Tool) else _Offered(await _awaited(each.offer(turn)))
+        for each in ([own] if isinstance(own, Tool | Toolset) else own)
+    ]
+
+
+def _ids(members: Sequence[Tool | _Offered]) -> set[str]:
+    groups = ([each] if isinstance(each, Tool) else each.offered.tools for each in members)
+    return {tool.id for group in groups for tool in group}
 
 
 async def _awaited(value: T | Awaitable[T]) -> T:

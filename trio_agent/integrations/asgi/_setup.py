@@ -1,6 +1,6 @@
 """Turns an app's settings and a caller into the agent and the arguments of one run."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -10,7 +10,7 @@ import msgspec
 from trio_agent import Agent, Message, ModelClient, Run, Store, Stream
 
 from ._caller import Caller
-from ._frontend import Page, with_page
+from ._frontend import Claim, Page, with_page
 from ._questions import Question, questions
 from ._request import ChatRequest
 
@@ -66,8 +66,7 @@ class Setup:
     settings: Settings
     caller: Caller
     page: Page
-    # The tools whose calls the caller may answer only because they seem to be the page's.
-    answered: Collection[str] = ()
+    claim: Claim | None = None
 
     def begin(
         self, message: Message | None, metadata: Mapping[str, Any], **arguments: Any
@@ -92,7 +91,7 @@ class Setup:
         settings, caller, changes = self.settings, self.caller, dict[str, Any]()
         agent, options = settings.agent, dict(caller.options)
         if self.page.tools or self.page.context:
-            tools = with_page(options.get("tools", agent.tools), self.page, self.answered)
+            tools = with_page(options.get("tools", agent.tools), self.page, self.claim)
             (options if "tools" in options else changes)["tools"] = tools
         client = settings.client if caller.client is None else caller.client
         options |= {"client": client, "deps": caller.deps, "store": settings.store}
