@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from trio_agent import (
     GuardrailError,
+    Handoff,
     ModelError,
     ModelResponse,
     Review,
@@ -217,6 +218,18 @@ async def test_the_reason_for_a_rejection_does_not_get_round_an_input_guardrail(
 
     assert SECRET not in str(seen(client.requests[1]))
     assert seen(client.requests[1])[-1] == ("user", "not ***")
+
+
+async def test_the_reason_for_a_rejection_passes_the_guardrails_of_an_agent_that_took_over(store):
+    guards = [lambda text: text.replace(SECRET, "***")]
+    last = create_agent(id="c", tools=[payer([])], input_guardrails=guards)
+    middle = create_agent(id="b", handoffs=lambda: [middle, Handoff(last)])
+    client = ScriptedClient(ToolCall("b", "transfer_to_b"), ToolCall("c", "transfer_to_c"), PAY, "")
+    chat = chat_with(client, store, handoffs=[middle])
+    await chat.answer(await chat.say("Pay"), {"approved": False, "reason": f"not {SECRET}"})
+
+    assert SECRET not in str(seen(client.requests[-1]))
+    assert seen(client.requests[-1])[-1] == ("user", "not ***")
 
 
 async def test_edits_and_the_applications_own_results_are_not_the_browsers_to_give(store):

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from trio_agent import Agent, Message, ModelClient, Run, Store, Stream
+from trio_agent import Agent, Handoff, Message, ModelClient, Run, Store, Stream
 
 from ._caller import Caller
 from ._frontend import Claim, Page, with_page
@@ -54,9 +54,19 @@ class Settings:
         return request.state if self.shared_state and request and request.state != {} else None
 
     def is_guarded(self, caller: Caller) -> bool:
-        """Whether the user's text must pass guardrails before the model may read it."""
+        """Whether the agent, or one that may take over, has guardrails for the user's text."""
         names = ("input_guardrails", "parallel_guardrails")
-        return any(getattr(self.agent, name) or caller.options.get(name) for name in names)
+        team = [self.agent, *_agents_in(caller.options.get("handoffs", ()))]
+        for agent in team:
+            if any(getattr(agent, name) for name in names):
+                return True
+            team += [new for new in _agents_in(agent.handoffs) if all(new.id != x.id for x in team)]
+        return any(caller.options.get(name) for name in names)
+
+
+def _agents_in(handoffs: Any) -> list[Agent[Any]]:
+    given = handoffs() if callable(handoffs) else handoffs
+    return [each.agent if isinstance(each, Handoff) else each for each in given]
 
 
 @attrs.frozen
