@@ -511,6 +511,16 @@ async def test_an_edit_of_the_state_during_a_pause_is_not_overwritten(answer):
     assert (await chat.say("More", state={})).of("STATE_SNAPSHOT")[-1]["snapshot"] == 12
 
 
+async def test_the_callers_state_replaces_state_that_is_posted_with_an_answer():
+    async def identify(request):
+        return Caller("ada", state=min((await request.json())["state"], 5))
+
+    app = {"shared_state": True, "identify": identify}
+    chat = chat_with(ScriptedClient(PAY, "Done."), None, app=app, tools=[payer([])])
+    reply = await chat.say(resume=answers(await chat.say("Pay", state=1), YES), state=100)
+    assert [each["snapshot"] for each in reply.of("STATE_SNAPSHOT")] == [5]
+
+
 # Streaming
 
 

@@ -51,7 +51,8 @@ class Caller:
     deps: Any = attrs.field(default=None, repr=False)
     """The `deps` of the run or continuation that the request starts."""
     state: Any = attrs.field(default=None, repr=False, kw_only=True)
-    """The state of a new run. By default, it is what the thread's last run left."""
+    """The state of a new run. By default, it is what the thread's last run left. With
+    `shared_state`, it also takes the place of state that is posted with answers."""
     decides: frozenset[str] = attrs.field(
         default=("approval", "hitl", "review"), converter=_powers, kw_only=True
     )

@@ -194,7 +194,7 @@ class Exchange:
             history = [each for each in posted if each.text or each.attachments]
         before = [*(fork.lines if fork else thread.current.lines or history_lines(history))]
 
-        state = settings.posted_state(request) if caller.state is None else caller.state
+        state = settings.posted_state(request, caller) if caller.state is None else caller.state
         metadata = {"user": caller.user, "thread_id": request.thread_id} | thread.metadata_for(fork)
         if message is not None:
             metadata |= {"message_id": new[-1].id, "fingerprint": new[-1].fingerprint}
@@ -257,7 +257,7 @@ class Exchange:
         """Given the run and not its id, the engine refuses if the run has moved on."""
         run, settings, before = thread.last, self.settings, [*thread.current.lines]
         assert run is not None
-        edit = settings.posted_state(self.request) if arguments else None
+        edit = settings.posted_state(self.request, self.caller) if arguments else None
         if edit is not None and edit != run.state:
             arguments["state"] = edit
         setup = Setup(settings, self.caller, settings.page(self.request, run), claim)

@@ -49,9 +49,11 @@ class Settings:
         has_page = run.steps[-1].agent_id == self.agent.id
         return questions(run, [each.name for each in self.page(request, run).tools if has_page])
 
-    def posted_state(self, request: ChatRequest | None) -> Any:
-        """Clients post `{}` when they have no state, which must not wipe the thread's."""
-        return request.state if self.shared_state and request and request.state != {} else None
+    def posted_state(self, request: ChatRequest, caller: Caller) -> Any:
+        """The page's state, or the caller's in its place. `None` leaves the thread's as it is."""
+        if not self.shared_state or request.state in (None, {}):  # clients post `{}` for none
+            return None
+        return request.state if caller.state is None else caller.state
 
     def is_guarded(self, caller: Caller) -> bool:
         """Whether the agent, or one that may take over, has guardrails for the user's text."""
