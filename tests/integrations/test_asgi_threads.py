@@ -177,6 +177,18 @@ async def test_an_edit_during_a_pause_takes_the_call_out_of_the_queue():
     assert await statuses(kept) == ["completed", "cancelled"]
 
 
+async def test_an_edit_that_comes_with_each_approval_reaches_the_model_once():
+    client = ScriptedClient(PAY, attrs.evolve(PAY, id="c2"), "Done.")
+    chat = chat_with(client, None, tools=[payer([])], input_guardrails=[str.upper])
+    reply = await chat.say("pay")
+    edited = chat.messages[0] | {"content": "pay twice"}
+    for _ in range(2):
+        reply = await chat.say(messages=[edited], resume=answers(reply, YES))
+
+    texts = [text for role, text in seen(client.requests[-1]) if role == "user"]
+    assert (texts, reply.text) == (["PAY", "PAY TWICE"], "Done.")
+
+
 async def test_a_message_that_its_guardrail_refused_is_not_joined_to_the_next():
     def guard(text):
         if text == "bad":

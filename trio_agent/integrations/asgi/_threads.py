@@ -94,7 +94,9 @@ class Thread:
         line, message = self.current.lines[position], posted.as_message()
         if message == line.message:
             return False
-        metadata = line.run.metadata if line.run else {}
+        # The fingerprint is of the run's first message, whose id an edit sent with answers shares.
+        is_first = position == 0 or self.current.lines[position - 1].run is not line.run
+        metadata = line.run.metadata if line.run and is_first else {}
         if metadata.get("message_id") == posted.id:
             return bool(metadata["fingerprint"] != posted.fingerprint)
         return not guarded and not line.message.text.endswith(f"\n\n{message.text}")
