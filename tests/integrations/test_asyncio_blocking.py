@@ -1,17 +1,20 @@
 import asyncio
+import itertools
 import signal
 import subprocess
 import sys
 import textwrap
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trio
 
-from trio_agent import RunConflictError, ToolFailedError, create_agent, tool
+from trio_agent import RunConflictError, ToolCall, ToolFailedError, create_agent, tool
 from trio_agent.integrations.asyncio import BlockingBridge, call_asyncio
 from trio_agent.stores import open_store
+from trio_agent.testing import ScriptedClient
 
 from .asyncio_support import Stuck, Talker, calling, on_asyncio
 
@@ -157,6 +160,41 @@ def test_ctrl_c_cancels_the_run_waits_for_it_and_leaves_the_bridge_usable(script
     assert process.stdout.readline() == "started\n"
     process.send_signal(signal.SIGINT)
     assert rest(process) == ["cleaning", "cleaned", "interrupted", "again"]
+
+
+def test_ctrl_c_at_any_point_of_opening_a_stream_waits_for_the_cleanup():
+    @tool
+    async def wait():
+        running.append(True)
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(0.01)
+            running.pop()
+
+    def interrupt(frame, event, _argument):
+        """Python runs a signal's handler as a function begins, and after a system call."""
+        begins = event == "call" and "trio_agent" in frame.f_back.f_globals["__name__"]
+        has_woken_trio = event == "return" and frame.f_code.co_name == "run_sync_soon"
+        if (begins or has_woken_trio) and next(points) == chosen:
+            time.sleep(0.01)  # which lets the run get as far as it can
+            raise KeyboardInterrupt
+
+    running, agent = [], create_agent(id="a", tools=[wait])
+    with BlockingBridge() as bridge:
+        bridge.call(trio.sleep, 0)
+        for chosen in itertools.count():
+            points = itertools.count()
+            block = bridge.stream(agent, "hi", client=ScriptedClient(ToolCall("c1", "wait")))
+            try:
+                sys.setprofile(interrupt)
+                with block:
+                    sys.setprofile(None)
+                break
+            except KeyboardInterrupt:
+                assert not running, chosen
+    assert chosen > 5
 
 
 def test_a_second_ctrl_c_stops_waiting_for_a_cleanup_that_never_ends(script):

@@ -1,11 +1,9 @@
 """The bridge as plain code uses it."""
 
-import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Any, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from trio_agent import (
     Agent,
@@ -157,7 +155,7 @@ class BlockingBridge:
             client: The model.
             **options: See `RunOptions`.
         """
-        return self._open(agent.stream(input, client=client, **options))
+        return _Block(self._thread, agent.stream(input, client=client, **options))
 
     def continue_stream(
         self,
@@ -175,25 +173,31 @@ class BlockingBridge:
             client: The model.
             **options: See `ContinueOptions`.
         """
-        return self._open(agent.continue_stream(run, client=client, **options))
+        return _Block(self._thread, agent.continue_stream(run, client=client, **options))
 
-    @contextlib.contextmanager
-    def _open(
-        self, manager: AbstractAsyncContextManager[Stream[T]]
-    ) -> Iterator["BlockingStream[T]"]:
-        relay = Relay(self._thread, manager, self._thread.spare_loop.find)
-        _start(self._thread, relay.job, relay.opened)
-        relay.check_opened()
-        stream, raised = BlockingStream(relay), None
-        try:
-            yield stream
-        except BaseException as error:
-            raised = error
-            raise
-        finally:
-            stream.cancel()
-            relay.job.done.result()
-            relay.leave(raised)
+
+class _Block(Generic[T]):
+    """A stream's `with` block. Ctrl-C could leave a generator between its `yield` and the block."""
+
+    def __init__(self, thread: TrioThread, manager: AbstractAsyncContextManager[Stream[T]]) -> None:
+        self._thread = thread
+        self._manager = manager
+
+    def __enter__(self) -> "BlockingStream[T]":
+        relay = self._relay = Relay(self._thread, self._manager, self._thread.spare_loop.find)
+        self._stream = BlockingStream(relay)
+
+        def wait_until_open() -> None:
+            relay.opened.result()
+            relay.check_opened()
+
+        _start(self._thread, relay.job, wait_until_open)
+        return self._stream
+
+    def __exit__(self, _kind: object, raised: BaseException | None, _traceback: object) -> None:
+        self._stream.cancel()
+        self._relay.job.done.result()
+        self._relay.leave(raised)
 
 
 class BlockingStream(RelayedStream[T]):
@@ -263,17 +267,17 @@ class _PartialReader(PartialCursor, Iterator[Any]):
 
 def _call(thread: TrioThread, fn: Callable[[], Awaitable[T]]) -> T:
     job = Job(fn, thread.spare_loop.find)
-    _start(thread, job, job.done)
+    _start(thread, job, job.done.result)
     return job.result()
 
 
-def _start(thread: TrioThread, job: Job[Any], until: Future[None]) -> None:
+def _start(thread: TrioThread, job: Job[Any], wait: Callable[[], None]) -> None:
     try:
         thread.submit(job)
-        until.result()
+        wait()
     except BaseException as interrupt:  # Ctrl-C, or whatever another signal's handler raises
         thread.cancel(job)
-        if job.submitted:
+        if job.submitted and thread.is_running:
             job.done.result()
         job.note_error_on(interrupt)
         raise

@@ -92,6 +92,10 @@ class TrioThread:
         self._held: list[tuple[trio.Event, trio.Event]] = []  # each resource's (release, released)
         self._errors: list[BaseException] = []
 
+    @property
+    def is_running(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
     def submit(self, job: Job[Any]) -> None:
         self._check_caller()
         with self._lock:
@@ -104,17 +108,19 @@ class TrioThread:
                 atexit.register(self._close_at_exit)
             elif not self._thread.is_alive():
                 raise BridgeClosedError("a bridge does not survive a fork: make one in the child")
-            self._token.result().run_sync_soon(self._start, job)
-            job.submitted = True
+            token = self._token.result()
+            job.submitted = True  # First, since Ctrl-C may come just after the job is handed over.
+            token.run_sync_soon(self._start, job)
 
     def soon(self, fn: Callable[..., object], *args: object) -> None:
         """Call `fn`, which must not raise, on the Trio thread, if that is still there."""
-        if self._thread is not None and self._thread.is_alive():
+        if self.is_running:
             with contextlib.suppress(trio.RunFinishedError):
                 self._token.result().run_sync_soon(fn, *args)
 
     def cancel(self, job: Job[Any]) -> None:
-        self.soon(job.scope.cancel)
+        """Cancel `job`. It becomes `done` even if Ctrl-C kept it from being handed over."""
+        self.soon(self._cancel, job)
 
     def close(self) -> Future[None]:
         """Begin to close. The future raises whatever the resources raised."""
@@ -134,7 +140,7 @@ class TrioThread:
     def _close(self) -> Future[None]:
         with self._lock:
             self._closed = True
-            if self._thread is not None and self._thread.is_alive():
+            if self.is_running:
                 self.soon(self._closing.set)
             elif not self._ended.done():
                 self._ended.set_result(None)
@@ -177,6 +183,11 @@ class TrioThread:
     def _start(self, job: Job[Any]) -> None:
         self._jobs.add(job)
         job.context.run(self._nursery.start_soon, self._work, job)
+
+    def _cancel(self, job: Job[Any]) -> None:
+        job.scope.cancel()
+        if job not in self._jobs and not job.done.done():
+            job.done.set_result(None)
 
     async def _work(self, job: Job[Any]) -> None:
         await job.run()
