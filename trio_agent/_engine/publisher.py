@@ -64,7 +64,9 @@ class Publisher:
         self.listener, self.active = listener, True
 
     def remove_listener(self) -> None:
+        """Call this when the run has ended, as the listener refers back to the run."""
         self.listener = None
+        self._progress.clear()
 
     async def catch_up(self) -> None:
         """Wait until `on_event` has dealt with every event so far."""
