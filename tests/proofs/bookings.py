@@ -46,7 +46,7 @@ BOOKINGS = {
     "waits": ((SEAT, *WAITS), "agree", {}),
     "context.run": ((SEAT, lambda context: context.run(CLERK, "go"), SOLD_OUT), "agree", {}),
     "shutdown": ((SEAT, HOTEL), "agree", {"on_cancel": "suspend"}),
-    "review": ((SEAT,), "agree", {"human_review": hold_first_reply}),
+    "review": ((SEAT, CHARGE), "agree", {"human_review": hold_first_reply}),
     "guarded message": ((SEAT, CHARGE), "write", GUARDED),
 }
 
