@@ -78,10 +78,9 @@ class Reply(ABC):
     It sets `complete` when the reply has ended, and publishes pieces with `say`, `think`,
     `show_arguments` and `announce`. A leading `<think>` block in the text becomes reasoning.
 
-    Args:
-        sink: Receives text and reasoning as they arrive.
-        on_call: Receives each call once its arguments are complete.
-        on_arguments: Receives a call's id, its name and each piece of its arguments.
+    It is made as `Reply(sink, on_call, on_arguments=None)`. `sink` receives text and reasoning as
+    they arrive, `on_call` each call once its arguments are complete, and `on_arguments` a call's
+    id, its name and each piece of its arguments.
     """
 
     _sink: Sink | None
