@@ -19,6 +19,7 @@ PROOFS = [
     "tests/proofs/test_races.py",
     "tests/proofs/test_sweeps.py",
     "tests/tools/test_process.py",
+    "tests/engine/test_waits.py",
 ]
 PATIENCE = 600  # seconds, after which a test that has hung fails
 

@@ -107,7 +107,8 @@ class Ledger:
 
     def doubt_all(self):
         for job in self.jobs.values():
-            job.in_doubt, job.outcome = job.in_doubt or job.told is None, None
+            # A sub-agent's call can be undone after its model was told of it.
+            job.in_doubt, job.outcome = job.in_doubt or job.told is None or job.undone, None
 
     def needs_approval(self, job):
         in_helper = any(each.kind == "helper" for each in job.ancestors())
