@@ -549,6 +549,11 @@ class Case:
             return
         if isinstance(error, ValueError) and not process.started:
             late = None in attempt.bars or attempt.may_be_refused
+            # A deadline may pass while a slow store is being read.
+            late |= any(
+                repr(each.call.id) in str(error) and (each.expires_at or math.inf) <= now()
+                for each in self._pending()
+            )
             expected = late if isinstance(error, LateDecisionError) else self.deploy != "original"
             expect(expected, "G8: a right continuation was refused", error)
             return
