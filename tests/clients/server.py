@@ -139,3 +139,22 @@ class Collector:
 
     def reasoning(self, delta):
         self.thought.append(delta)
+
+
+async def steps_of_deltas(client):
+    """Stream a reply, and return the number of the Trio task step in which each delta came."""
+
+    class Steps(trio.abc.Instrument):
+        count = 0
+
+        def before_task_step(self, task):
+            self.count += 1
+
+    class Sink(Collector):
+        def text(self, delta):
+            self.said.append(steps.count)
+
+    trio.lowlevel.add_instrument(steps := Steps())
+    await client.generate(HELLO, sink := Sink())
+    trio.lowlevel.remove_instrument(steps)
+    return sink.said

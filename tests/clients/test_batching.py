@@ -11,7 +11,7 @@ from trio_agent import ModelError
 from trio_agent.clients import open_client
 
 from .replies import chat_delta
-from .server import HELLO, STREAM_HEAD, Collector, chunk, serve, sse
+from .server import HELLO, STREAM_HEAD, Collector, chunk, serve, sse, steps_of_deltas
 from .test_tls_and_proxies import certified, trust
 
 TOKEN = chunk(sse(chat_delta(content="a")))
@@ -143,21 +143,9 @@ async def over_tls(*pieces, then=b""):
 
 
 async def test_the_tls_records_of_one_read_are_published_in_one_step():
-    class Steps(trio.abc.Instrument):
-        count = 0
-
-        def before_task_step(self, task):
-            self.count += 1
-
-    class Sink(Collector):
-        def text(self, delta):
-            self.said.append(steps.count)
-
     async with over_tls(STREAM_HEAD, *[TOKEN] * 20, END) as client:
-        trio.lowlevel.add_instrument(steps := Steps())
-        await client.generate(HELLO, sink := Sink())
-        trio.lowlevel.remove_instrument(steps)
-    assert (len(sink.said), len(set(sink.said))) == (20, 1)
+        steps = await steps_of_deltas(client)
+    assert (len(steps), len(set(steps))) == (20, 1)
 
 
 @pytest.mark.parametrize("end", [END, LAST_EVENT])

@@ -15,7 +15,18 @@ from trio_agent import Message, ModelError, create_agent
 from trio_agent.clients import Price, open_client
 
 from .replies import PROTOCOLS, TEXT, answer, body, chat_delta, events
-from .server import HELLO, STREAM_HEAD, Collector, chunk, connected, serve, sse, streamed, whole
+from .server import (
+    HELLO,
+    STREAM_HEAD,
+    Collector,
+    chunk,
+    connected,
+    serve,
+    sse,
+    steps_of_deltas,
+    streamed,
+    whole,
+)
 from .test_faults import sending
 
 PING = b"event: ping\n" + sse({"type": "ping"})
@@ -105,23 +116,11 @@ async def test_a_reply_is_read_by_its_content_type_whichever_form_was_asked_for(
 
 
 async def test_the_events_of_one_read_are_all_published_in_one_step():
-    class Steps(trio.abc.Instrument):
-        count = 0
-
-        def before_task_step(self, task):
-            self.count += 1
-
-    class Sink(Collector):
-        def text(self, delta):
-            self.said.append(steps.count)
-
     deltas = [chunk(sse(chat_delta(content="a")))] * 100
     reply = STREAM_HEAD + b"".join(deltas) + chunk(sse(chat_delta("stop"), "[DONE]")) + chunk(b"")
     async with connected("chat:m", reply) as (client, _):
-        trio.lowlevel.add_instrument(steps := Steps())
-        await client.generate(HELLO, sink := Sink())
-        trio.lowlevel.remove_instrument(steps)
-    assert (len(sink.said), len(set(sink.said))) == (100, 1)
+        steps = await steps_of_deltas(client)
+    assert (len(steps), len(set(steps))) == (100, 1)
 
 
 @pytest.mark.parametrize("proxied", [False, True])
