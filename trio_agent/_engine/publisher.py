@@ -64,7 +64,7 @@ class Publisher:
         self.listener, self.active = listener, True
 
     def remove_listener(self) -> None:
-        """Call this when the run has ended, as the listener refers back to the run."""
+        """Drop all references to the listener when the run ends, as they would make a cycle."""
         self.listener = None
         self._progress.clear()
 

@@ -177,7 +177,11 @@ class BlockingBridge:
 
 
 class _Block(Generic[T]):
-    """A stream's `with` block. Ctrl-C could leave a generator between its `yield` and the block."""
+    """A stream's `with` block.
+
+    With `contextlib.contextmanager`, a Ctrl-C just after the `yield` would skip both the block and
+    its exit, and leave the run going.
+    """
 
     def __init__(self, thread: TrioThread, manager: AbstractAsyncContextManager[Stream[T]]) -> None:
         self._thread = thread
