@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import itertools
 import signal
 import subprocess
@@ -162,7 +163,11 @@ def test_ctrl_c_cancels_the_run_waits_for_it_and_leaves_the_bridge_usable(script
     assert rest(process) == ["cleaning", "cleaned", "interrupted", "again"]
 
 
-def test_ctrl_c_at_any_point_of_opening_a_stream_waits_for_the_cleanup():
+def test_ctrl_c_at_any_point_of_opening_a_stream_waits_for_the_cleanup(request):
+    # Python swallows an interrupt that is raised in a finalizer or in the collector's callbacks.
+    gc.disable()
+    request.addfinalizer(gc.enable)
+
     @tool
     async def wait():
         running.append(True)
